@@ -102,12 +102,13 @@ def test_shifts_are_distributed_as_torchvisions():
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [(geometry.mirror, reference.hflip), (colour.greyscale, lambda x: reference.rgb_to_grayscale(x).expand_as(x))],
+    [(geometry.mirror, reference.hflip), (colour.greyscale_, lambda x: reference.rgb_to_grayscale(x).expand_as(x))],
     ids=["mirror", "greyscale"],
 )
 def test_only_chosen_images_are_flipped_or_made_grey(images, ours, theirs):
     chosen = torch.arange(len(images)) % 3 == 0
-    assert_matches(ours(images, chosen), (theirs(x) if yes else x for x, yes in zip(images, chosen, strict=True)))
+    expected = (theirs(x) if yes else x for x, yes in zip(images, chosen, strict=True))
+    assert_matches(ours(images.clone(), chosen), expected)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_jitter_matches_torchvision_in_each_images_own_order(images):
             if choice != SKIP:
                 image = reference.adjust_hue(image, amount) if choice == 3 else scalings[choice](image, 1 + amount)
         expected.append(image)
-    assert_matches(colour.jitter(images, chains), expected)
+    assert_matches(colour.jitter_(images.clone(), chains), expected)
 
 
 def test_hue_matches_torchvision_round_the_whole_circle(images):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import colour, geometry, tone
-from .chains import SKIP, Chains, Operation, apply_chains
+from .chains import SKIP, Chains, Operation, apply_chains_
 
 WIDTH = 3
 MAX_DEPTH = 3
@@ -57,7 +57,7 @@ def draw_mixture(count: int, device: torch.device) -> Mixture:
 
 def mix(images: Tensor, mixture: Mixture) -> Tensor:
     """Apply a draw of ``draw_mixture``."""
-    copies = apply_chains(images.repeat_interleave(WIDTH, dim=0), mixture.chains, list(AMOUNTS))
+    copies = apply_chains_(images.repeat_interleave(WIDTH, dim=0), mixture.chains, list(AMOUNTS))
     original, *weights = mixture.weights[..., None, None, None].unbind(1)
     mixed = images * original
     for index, weight in enumerate(weights):

@@ -19,12 +19,11 @@ class Chains(NamedTuple):
     amounts: Tensor
 
 
-def apply_chains(images: Tensor, chains: Chains, operations: Sequence[Operation]) -> Tensor:
-    """Run the chains. At each step, an operation is called once, on all the images that chose it."""
+def apply_chains_(images: Tensor, chains: Chains, operations: Sequence[Operation]) -> Tensor:
+    """Run the chains in place. At each step, an operation is called once, on all the images that chose it."""
     choices = chains.choices.T
     options = torch.arange(SKIP, len(operations), device=choices.device)
     counts = (choices[..., None] == options).sum(1).tolist()  # the only wait for the device
-    images = images.clone(memory_format=torch.contiguous_format)
     for order, sizes, amounts in zip(choices.argsort(dim=1), counts, chains.amounts.T, strict=True):
         _skipped, *groups = order.split(sizes)
         for operation, group in zip(operations, groups, strict=True):

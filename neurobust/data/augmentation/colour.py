@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .chains import SKIP, Chains, apply_chains
+from .chains import SKIP, Chains, apply_chains_
 
 
 def brightness(images: Tensor, change: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def contrast(images: Tensor, change: Tensor) -> Tensor:
 
 def saturation(images: Tensor, change: Tensor) -> Tensor:
     """Scale the distance from each pixel's own grey by 1 + change."""
-    return images.lerp(_luma(images), -change).clamp_(0, 1)
+    return _towards_grey_(images.clone(), -change).clamp_(0, 1)
 
 
 def hue(images: Tensor, turns: Tensor) -> Tensor:
@@ -41,9 +41,9 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
     return share.mul_(chroma).add_(low)
 
 
-def greyscale(images: Tensor, chosen: Tensor) -> Tensor:
-    """Remove the colour from the images for which ``chosen`` is true."""
-    return images.lerp(_luma(images), chosen.float().view(-1, 1, 1, 1))
+def greyscale_(images: Tensor, chosen: Tensor) -> Tensor:
+    """Remove the colour from the images for which ``chosen`` is true, in place."""
+    return _towards_grey_(images, chosen.float().view(-1, 1, 1, 1))
 
 
 JITTER = (brightness, contrast, saturation, hue)
@@ -57,9 +57,16 @@ def draw_jitter(count: int, probability: float, device: torch.device) -> Chains:
     return Chains(order.masked_fill(coins[:, :1] >= probability, SKIP), (2 * amounts - 1) * limits)
 
 
-def jitter(images: Tensor, chains: Chains) -> Tensor:
-    """Apply a draw of ``draw_jitter``."""
-    return apply_chains(images, chains, JITTER)
+def jitter_(images: Tensor, chains: Chains) -> Tensor:
+    """Apply a draw of ``draw_jitter`` in place."""
+    return apply_chains_(images, chains, JITTER)
+
+
+def _towards_grey_(images: Tensor, weight: Tensor) -> Tensor:
+    if images.shape[1] != 3:
+        return images
+    grey = _luma(images).mul_(weight)
+    return images.mul_(1 - weight).add_(grey)  # lerp is slower when it broadcasts
 
 
 def _luma(images: Tensor) -> Tensor:

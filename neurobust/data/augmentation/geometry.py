@@ -55,7 +55,8 @@ def translate(images: Tensor, offsets: Tensor) -> Tensor:
 
 def mirror(images: Tensor, chosen: Tensor) -> Tensor:
     """Swap left and right in the images for which ``chosen`` is true."""
-    return images.lerp(images.flip(3), chosen.float().view(-1, 1, 1, 1))
+    columns = torch.arange(images.shape[3], device=images.device)
+    return images.gather(3, columns.flip(0).where(chosen.view(-1, 1, 1, 1), columns).expand_as(images))
 
 
 def slide_x(images: Tensor, fraction: Tensor) -> Tensor:

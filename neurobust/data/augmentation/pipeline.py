@@ -60,13 +60,16 @@ class Augmentation:
             view = geometry.translate(view, geometry.draw_offsets(count, self.shift, device))
         if self.flip:
             view = geometry.mirror(view, coins(0.5))
+        # Fresh memory costs a CPU as much as the arithmetic does, so the colour steps share one copy.
+        if view is images:
+            view = view.clone()
         if self.jitter_probability:
-            view = colour.jitter(view, colour.draw_jitter(count, self.jitter_probability, device))
+            colour.jitter_(view, colour.draw_jitter(count, self.jitter_probability, device))
         if self.greyscale_probability:
-            view = colour.greyscale(view, coins(self.greyscale_probability))
+            colour.greyscale_(view, coins(self.greyscale_probability))
         if self.augmix:
             view = augmix.mix(view, augmix.draw_mixture(count, device))
-        return view.clamp(0, 1).to(images.dtype)
+        return view.clamp_(0, 1).to(images.dtype)
 
 
 def plain_view(images: Tensor) -> Tensor:
