@@ -1,0 +1,1 @@
+from opl.akorn import AKOrN

@@ -1,0 +1,134 @@
+"""AKOrN: artificial Kuramoto oscillatory neurons (Miyato et al., ICLR 2025), with convolutional coupling."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from neurobust.errors import InputError
+from neurobust.settings import at_least, recorded
+from opl import reference
+from opl.kuramoto import KuramotoLayer, as_complex
+
+_KERNEL_SIZES = (9, 7, 5)  # deeper layers keep the last
+_STORED_STATE_SIZE = 32
+
+
+def _block(channels: int) -> nn.Sequential:
+    return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(inplace=True), nn.Conv2d(channels, channels, 3, padding=1))
+
+
+class Readout(nn.Module):
+    """Turns oscillators into the next drive: lengths of linear combinations of them, then three convolutions."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.pairs = nn.Conv2d(channels, 2 * channels, 3, padding=1)
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.residual = nn.Sequential(_block(channels), _block(channels))
+        self.output = _block(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pairs = self.pairs(x).permute(0, 2, 3, 1)
+        lengths = as_complex(pairs.to(torch.promote_types(pairs.dtype, torch.float32))).abs()
+        drive = (lengths + self.bias).to(pairs.dtype).permute(0, 3, 1, 2)
+        return self.output(drive + self.residual(drive))
+
+
+class AKOrN(nn.Module):
+    """Classifies images of any size with layers of coupled oscillators that start in a random state.
+
+    Args:
+        channels: Width of the first layer. Each further layer doubles it.
+        oscillator_dim: Dimension of one oscillator, N. Even, and a divisor of `channels`.
+        steps: Kuramoto steps in each layer, T.
+        layers: Number of layers, L.
+        num_classes: Number of logits.
+        in_channels: Channels of an image.
+        shared_rotation: One natural frequency for a whole layer, not one for each pair of channels.
+        deterministic: Start every image from one stored state, tiled to its size, not from a new random one.
+        draws: In eval mode, give the log of the mean softmax of this many random starts.
+    """
+
+    stored_state: Tensor | None
+
+    @recorded
+    def __init__(
+        self,
+        channels: int = 128,
+        oscillator_dim: int = 2,
+        steps: int = 3,
+        layers: int = 3,
+        num_classes: int = 10,
+        in_channels: int = 3,
+        shared_rotation: bool = True,
+        deterministic: bool = False,
+        draws: int = 1,
+    ) -> None:
+        super().__init__()
+        at_least(1, channels=channels, steps=steps, layers=layers, in_channels=in_channels, draws=draws)
+        at_least(2, oscillator_dim=oscillator_dim, num_classes=num_classes)
+        if oscillator_dim % 2 or channels % oscillator_dim:
+            raise InputError(f"oscillator_dim must be even and divide channels ({channels}), not {oscillator_dim}.")
+        self.draws = draws
+        widths = [channels * 2**layer for layer in range(layers)]
+        self.feature_dim = widths[-1]
+        self.stem = nn.Conv2d(in_channels, channels, 3, padding=1, bias=False)
+        self.transitions = nn.ModuleList(
+            nn.Conv2d(width, 2 * width, 3, stride=2 if layer < 2 else 1, padding=1)
+            for layer, width in enumerate(widths[:-1])
+        )
+        self.oscillators = nn.ModuleList(
+            KuramotoLayer(width, oscillator_dim, steps, _KERNEL_SIZES[min(layer, 2)], shared_rotation)
+            for layer, width in enumerate(widths)
+        )
+        self.readouts = nn.ModuleList(Readout(width) for width in widths)
+        self.head = nn.Linear(widths[-1], num_classes)
+        state = torch.randn(channels, _STORED_STATE_SIZE, _STORED_STATE_SIZE) if deterministic else None
+        self.register_buffer("stored_state", state)
+
+    @classmethod
+    def from_reference(
+        cls, source: str | Path | Mapping[str, Tensor], oscillator_dim: int = 2, steps: int = 3, draws: int = 1
+    ) -> "AKOrN":
+        """Loads weights saved by the AKOrN or OPL authors' code, in eval mode.
+
+        N and T leave no trace in the weights, so give the ones the model was trained with.
+        """
+        weights = reference.translate(source)
+        net = cls(oscillator_dim=oscillator_dim, steps=steps, draws=draws, **reference.architecture(weights))
+        net.load_state_dict(weights)
+        return net.eval()
+
+    def forward(self, images: Tensor, initial_state: Tensor | None = None) -> Tensor:
+        """Maps NCHW images in [0, 1] to logits. `initial_state`, (B, channels, H, W), fixes the draw."""
+        if self.training or self.draws == 1 or initial_state is not None:
+            return self.head(self.features(images, initial_state))
+        each = torch.stack([self.head(self.features(images)).log_softmax(1) for _ in range(self.draws)])
+        return each.logsumexp(0) - math.log(self.draws)
+
+    def features(
+        self, images: Tensor, initial_state: Tensor | None = None, energies: list[Tensor] | None = None
+    ) -> Tensor:
+        """The last drive, averaged over positions. `energies` receives each step's energy per image, in order."""
+        drive = self.stem((2 * images - 1).contiguous(memory_format=torch.channels_last))
+        x = self._draw(drive) if initial_state is None else initial_state
+        if x.shape != drive.shape:
+            raise InputError(f"initial_state must have shape {tuple(drive.shape)}, not {tuple(x.shape)}.")
+        for layer, (oscillators, readout) in enumerate(zip(self.oscillators, self.readouts, strict=True)):
+            if layer:
+                transition = self.transitions[layer - 1]
+                x, drive = transition(x), transition(drive)
+            x = oscillators(x, drive, energies)
+            drive = readout(x)
+        return drive.mean((2, 3))
+
+    def _draw(self, like: Tensor) -> Tensor:
+        batch, channels, height, width = like.shape
+        if self.stored_state is None:
+            noise = torch.randn(height, width, batch, channels, dtype=self.stem.weight.dtype, device=like.device)
+            return noise.permute(2, 3, 0, 1)
+        tiled = self.stored_state.tile(math.ceil(height / _STORED_STATE_SIZE), math.ceil(width / _STORED_STATE_SIZE))
+        return tiled[:, :height, :width].expand_as(like)
