@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 import pkgutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,13 @@ import torch
 from torch import nn
 
 from neurobust.errors import InputError
-from neurobust.settings import class_path, describe, record
+from neurobust.settings import class_path, describe, is_describable, record
 
 FORMAT_VERSION = 1
 _KEY = "neurobust"
 _OWN_PACKAGES = ("neurobust", "opl", "pcdefense")
 
-Trusted = Collection[str | type]
+_trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,25 +36,57 @@ class Checkpoint:
         """The state dict of one submodule."""
         return {key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)}
 
-    def require_trust(self, description: Any, trust: Trusted = ()) -> None:
-        """Refuses a description that names anything but neurobust's own classes and the trusted ones."""
-        allowed = {name if isinstance(name, str) else class_path(name) for name in trust}
-        for name in _class_paths(description):
-            if name not in allowed and not _is_own_class(name):
-                raise InputError(
-                    f"{self.path} names the class {name}, which is not part of neurobust. If you trust it, "
-                    f"pass --trust {name} on the command line, or trust=[{name!r}] in Python."
-                )
+    def build(self, description: Any, **extra: Any) -> Any:
+        """The inverse of `describe`, for neurobust's own classes and the trusted ones."""
+        if isinstance(description, list | tuple):
+            return [self.build(item) for item in description]
+        if not isinstance(description, dict):
+            return description
+        if "class_path" not in description:
+            return {key: self.build(item) for key, item in description.items()}
+        name, stored = description["class_path"], description["init_args"]
+        if stored is None:
+            raise InputError(
+                f"{self.path} does not say how its {name} was built. Pass one in its place, as in "
+                "neurobust.load(path, network=MyNet()), or put @neurobust.recorded on its __init__ before training."
+            )
+        cls = self._class(name)
+        arguments = {**self.build({key: item for key, item in stored.items() if key not in extra}), **extra}
+        instance = cls(**arguments)
+        record(instance, arguments)
+        return instance
 
-    def restore(self, trust: Trusted = (), **replacements: Any) -> nn.Module:
+    def restore(self, **replacements: Any) -> nn.Module:
         """Rebuilds the model with its weights. `replacements` take the place of stored constructor arguments."""
-        stored = {key: value for key, value in (self.model["init_args"] or {}).items() if key not in replacements}
-        description = {**self.model, "init_args": stored}
-        self.require_trust(description, trust)
-        with torch.random.fork_rng(devices=[]):  # initial weights are thrown away, so leave the generator alone
-            model = build(description, **replacements)
+        with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, so leave the generator alone
+            model = self.build(self.model, **replacements)
         load_weights(model, self.weights, self.path)
         return model
+
+    def _class(self, name: str) -> type:
+        module, trusted = name.rpartition(".")[0], name in _trusted.get()
+        if trusted or module.split(".")[0] in _OWN_PACKAGES:
+            try:
+                cls = pkgutil.resolve_name(name)
+            except (ImportError, AttributeError) as error:
+                raise InputError(f"{self.path} needs {name}, which cannot be imported: {error}") from error
+            # Our modules also hold names that they import, and classes that no checkpoint has a use for.
+            if trusted or (inspect.isclass(cls) and cls.__module__ == module and is_describable(cls)):
+                return cls
+        raise InputError(
+            f"{self.path} names the class {name}, which is not one of neurobust's models. If you trust it, "
+            f"add --trust {name} to the command, or trust=[{name!r}] to neurobust.load."
+        )
+
+
+@contextmanager
+def trusting(classes: Iterable[str | type]) -> Iterator[None]:
+    """Lets every checkpoint opened inside the block instantiate these classes too."""
+    token = _trusted.set(_trusted.get() | {name if isinstance(name, str) else class_path(name) for name in classes})
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
 
 
 def stamp(checkpoint: dict[str, Any], model: nn.Module, data: object | None, run: Mapping[str, Any]) -> None:
@@ -93,7 +127,7 @@ def read(path: str | Path) -> Checkpoint:
     return Checkpoint(Path(path).expanduser(), entry["model"], entry["data"], entry["run"], saved["state_dict"])
 
 
-def load(path: str | Path, trust: Trusted = (), **replacements: Any) -> nn.Module:
+def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any) -> nn.Module:
     """Opens a checkpoint as a model in eval mode that maps NCHW images in [0, 1] to logits.
 
     Args:
@@ -101,7 +135,8 @@ def load(path: str | Path, trust: Trusted = (), **replacements: Any) -> nn.Modul
         trust: Classes of your own, or their dotted names, that the checkpoint may instantiate.
         replacements: Constructor arguments to use instead of the stored ones, such as `network=MyNet()`.
     """
-    model = read(path).restore(trust, **replacements)
+    with trusting(trust):
+        model = read(path).restore(**replacements)
     if not getattr(model, "gives_logits", True):
         raise InputError(
             f"{path} is a pretraining checkpoint and classifies nothing yet. Fine-tune it with --model.pretrained."
@@ -109,56 +144,9 @@ def load(path: str | Path, trust: Trusted = (), **replacements: Any) -> nn.Modul
     return model.eval()
 
 
-def build(description: Any, **extra: Any) -> Any:
-    """The inverse of `describe`. It imports what the description names, so check a file's with `require_trust`."""
-    if isinstance(description, list):
-        return [build(item) for item in description]
-    if not isinstance(description, dict):
-        return description
-    if "class_path" not in description:
-        return {key: build(item) for key, item in description.items()}
-    if description["init_args"] is None:
-        raise InputError(
-            f"The checkpoint does not say how its {description['class_path']} was built. Give one, as in "
-            "neurobust.load(path, network=MyNet()), or decorate its __init__ with @neurobust.recorded before training."
-        )
-    try:
-        cls = pkgutil.resolve_name(description["class_path"])
-    except (ImportError, AttributeError) as error:
-        raise InputError(f"{description['class_path']} cannot be imported ({error}). Is it on PYTHONPATH?") from error
-    arguments = {**build(description["init_args"]), **extra}
-    instance = cls(**arguments)
-    record(instance, arguments)
-    return instance
-
-
 def load_weights(module: nn.Module, weights: Mapping[str, torch.Tensor], source: str | Path) -> None:
     """Loads a state dict strictly, or names the first tensor that does not fit."""
-    own = module.state_dict()
-    for key in [*own, *weights]:
-        here, there = (tuple(side[key].shape) if key in side else "absent" for side in (own, weights))
-        if here != there:
-            raise InputError(f"{source} does not fit this model: {key} is {there} in the file and {here} in the model.")
-    module.load_state_dict(weights)
-
-
-def _class_paths(description: Any) -> Iterator[str]:
-    if isinstance(description, dict):
-        if "class_path" in description:
-            yield str(description["class_path"])
-        description = list(description.values())
-    if isinstance(description, list | tuple):
-        for item in description:
-            yield from _class_paths(item)
-
-
-def _is_own_class(name: str) -> bool:
-    """Our modules also hold the names they import, so the class itself must have been defined in one of them."""
-    module = name.rpartition(".")[0]
-    if module.split(".")[0] not in _OWN_PACKAGES or "__" in name:
-        return False
     try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
-        return False
-    return inspect.isclass(found) and found.__module__ == module
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{source} does not fit this model: {str(error).splitlines()[1].strip()[:300]}") from error

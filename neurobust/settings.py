@@ -1,16 +1,15 @@
-"""Records what an object was built with, so that a checkpoint or a report can say so."""
+"""Checks the arguments that an object is built with, and records them for checkpoints and reports."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from os import PathLike, fspath
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 from neurobust.errors import InputError
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 def record(instance: object, arguments: Mapping[str, Any]) -> None:
@@ -18,12 +17,12 @@ def record(instance: object, arguments: Mapping[str, Any]) -> None:
     vars(instance).setdefault("_init_args", dict(arguments))
 
 
-def recorded(init: Callable[Concatenate[_T, _P], None]) -> Callable[Concatenate[_T, _P], None]:
+def recorded(init: _Init) -> _Init:
     """Decorates an `__init__` so that its arguments, defaults included, are stored in checkpoints."""
     signature = inspect.signature(init)
 
     @wraps(init)
-    def recording(self: _T, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+    def recording(self: object, /, *args: Any, **kwargs: Any) -> None:
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
         named = dict(list(bound.arguments.items())[1:])
@@ -33,12 +32,17 @@ def recorded(init: Callable[Concatenate[_T, _P], None]) -> Callable[Concatenate[
         record(self, named)
         init(self, *args, **kwargs)
 
-    return recording
+    return cast(_Init, recording)
+
+
+def is_describable(cls: type) -> bool:
+    """Whether instances know their own constructor arguments."""
+    return dataclasses.is_dataclass(cls) or hasattr(inspect.getattr_static(cls, "__init__"), "__wrapped__")
 
 
 def arguments_of(instance: object) -> dict[str, Any]:
-    """The recorded arguments. A change to the dict changes the record."""
-    return vars(instance)["_init_args"]
+    """The recorded arguments, if any. A change to the dict changes the record."""
+    return vars(instance).get("_init_args", {})
 
 
 def class_path(cls: type) -> str:
@@ -73,3 +77,17 @@ def at_least(minimum: float, **settings: float) -> None:
     for name, value in settings.items():
         if not value >= minimum:
             raise InputError(f"{name} must be at least {minimum}, not {value}.")
+
+
+def one_of(choices: Collection[str], **settings: str) -> None:
+    """Refuses any of the named settings that is not among `choices`."""
+    for name, value in settings.items():
+        if value not in choices:
+            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def require(kind: type, **settings: object) -> None:
+    """Refuses any of the named settings that is not a `kind`."""
+    for name, value in settings.items():
+        if not isinstance(value, kind):
+            raise InputError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")

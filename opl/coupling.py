@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from neurobust.caching import WeightCache
 from opl import planes
 
 _MAX_SPECTRUM = 2**28  # elements; larger kernel spectra cost more memory than the time they save is worth
 
 
 class _Prepared(NamedTuple):
-    weight: Tensor
     spectrum: Tensor
     rows: planes.Axis
     columns: planes.Axis
@@ -29,10 +29,8 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        weight, spectrum, rows, columns = ctx.kernel
-        return _Convolution.apply(
-            gradient, _Prepared(weight, spectrum.mT, rows.transposed(), columns.transposed())
-        ), None
+        spectrum, rows, columns = ctx.kernel
+        return _Convolution.apply(gradient, _Prepared(spectrum.mT, rows.transposed(), columns.transposed())), None
 
 
 class _Bias(torch.autograd.Function):
@@ -66,10 +64,7 @@ class Coupling(nn.Conv2d):
     def __init__(self, channels: int, kernel_size: int) -> None:
         super().__init__(channels, channels, kernel_size, padding=kernel_size // 2)
         self.use_planes: bool | None = None
-        self._prepared: _Prepared | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_prepared": None}
+        self._prepared = WeightCache[_Prepared]()
 
     def operator(self, like: Tensor) -> tuple[tuple[int, ...], Callable[[Tensor], Tensor]]:
         """J for maps like the NCHW tensor `like`, valid until the weights change.
@@ -82,7 +77,8 @@ class Coupling(nn.Conv2d):
         device = like.device.type
         reduced = torch.is_autocast_enabled(device) and self.weight.dtype == torch.float32
         dtype = torch.get_autocast_dtype(device) if reduced else self.weight.dtype
-        kernel = self._prepare(like.shape[2], like.shape[3], dtype)
+        key = (like.shape[2], like.shape[3], dtype)
+        kernel = self._prepared.get([self.weight], lambda: self._prepare(*key), key)
 
         def couple(x: Tensor) -> Tensor:
             x = x.to(dtype)
@@ -103,17 +99,5 @@ class Coupling(nn.Conv2d):
         return in_planes < batch * height * width * size**2 * channels
 
     def _prepare(self, height: int, width: int, dtype: torch.dtype) -> _Prepared:
-        weight, size = self.weight.detach(), self.kernel_size[0]
-        rows, columns = (planes.axis(n, size, dtype, weight.device) for n in (height, width))
-        kernel = self._prepared
-        # Values are compared because writes through `.data`, as EMA code makes them, leave no other trace.
-        if (
-            kernel is None
-            or kernel.rows is not rows
-            or kernel.columns is not columns
-            or not kernel.weight.equal(weight)
-        ):
-            kernel = self._prepared = None  # frees the old spectrum first
-            spectrum = planes.spectrum_of(weight.to(dtype), rows, columns)
-            kernel = self._prepared = _Prepared(weight.clone(), spectrum, rows, columns)
-        return kernel
+        rows, columns = (planes.axis(n, self.kernel_size[0], dtype, self.weight.device) for n in (height, width))
+        return _Prepared(planes.spectrum_of(self.weight.to(dtype), rows, columns), rows, columns)

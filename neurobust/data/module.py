@@ -1,0 +1,122 @@
+"""The base data module: which images go to which loop."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, DistributedSampler
+
+from neurobust.data.splits import Contents, Split, fixed_shuffle
+from neurobust.errors import InputError
+from neurobust.settings import arguments_of, at_least, recorded
+
+_HELD_OUT = 2000
+
+
+class _UnpaddedSampler(DistributedSampler[int]):
+    """Shares a split among ranks without repeating images to make the shares equal."""
+
+    def __init__(self, split: Split) -> None:
+        super().__init__(split, shuffle=False)
+        self._share = range(self.rank, len(split), self.num_replicas)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._share)
+
+    def __len__(self) -> int:
+        return len(self._share)
+
+
+class ImageData(LightningDataModule):
+    """Labelled images. `fit` validates on images held out of the training set; `validate` and `test` use the test set.
+
+    Args:
+        root: Where the data is.
+        batch_size: Images in a batch, on each device.
+        held_out: Training images set aside for validation, always the same ones. 0 trains on all.
+            The default is 2,000, or a tenth of a set of under 20,000.
+        train_images: Train on only this many of the rest, always the same ones.
+
+    Attributes:
+        usual_eps: The budget that attacks on this data get by default, by norm.
+    """
+
+    usual_eps: ClassVar[Mapping[str, float]] = {}
+
+    @recorded
+    def __init__(
+        self,
+        root: str | Path = "data",
+        batch_size: int = 128,
+        held_out: int | None = None,
+        train_images: int | None = None,
+    ) -> None:
+        super().__init__()
+        at_least(1, batch_size=batch_size, train_images=1 if train_images is None else train_images)
+        at_least(0, held_out=held_out or 0)
+        self.root = arguments_of(self)["root"] = Path(root).expanduser().absolute()
+        self.batch_size, self.held_out, self.train_images = batch_size, held_out, train_images
+        self._fitting = True
+
+    def read(self) -> Contents:
+        """Reads the source. This is all that a subclass must add."""
+        raise NotImplementedError
+
+    @cached_property
+    def contents(self) -> Contents:
+        return self.read()
+
+    @cached_property
+    def _training(self) -> tuple[Split, Split]:
+        everything = self.contents.train
+        if everything is None:
+            raise InputError(f"{self.root} has no training images for {type(self).__name__}.")
+        held_out = min(_HELD_OUT, len(everything) // 10) if self.held_out is None else self.held_out
+        if held_out >= len(everything):
+            raise InputError(f"held_out is {held_out}, which leaves none of the {len(everything)} training images.")
+        order = fixed_shuffle(len(everything))
+        return everything.subset(order[held_out:][: self.train_images]), everything.subset(order[:held_out])
+
+    @property
+    def train_split(self) -> Split:
+        return self._training[0]
+
+    def evaluation_split(self) -> tuple[str, Split]:
+        """The name and the images of the split that the running stage is scored on."""
+        if not self._fitting and self.contents.test is not None:
+            return "test", self.contents.test
+        if not self._fitting and not len(self._training[1]):
+            raise InputError(f"{self.root} has no test images, and none are held out of its training images.")
+        return "held-out", self._training[1]
+
+    def shape_settings(self) -> dict[str, Any]:
+        """The network arguments that the data decides."""
+        split = self.contents.train or self.contents.test
+        assert split is not None
+        shape = list(split.images.shape[1:])
+        return {"image_shape": shape, "in_channels": shape[0], "num_classes": len(self.contents.class_names)}
+
+    def prepare_data(self) -> None:
+        self.shape_settings()  # reads, and so downloads, on one process before the others look
+
+    def setup(self, stage: str) -> None:
+        self._fitting = stage == "fit"
+        self.evaluation_split()  # fails early
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        # A last batch of one image would break BatchNorm. The shuffle leaves out other images each epoch.
+        drop_last = len(self.train_split) >= self.batch_size * (dist.get_world_size() if dist.is_initialized() else 1)
+        return DataLoader(self.train_split, self.batch_size, shuffle=True, drop_last=drop_last, collate_fn=tuple)
+
+    def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        _, split = self.evaluation_split()
+        if not len(split):
+            return []
+        sampler = _UnpaddedSampler(split) if dist.is_initialized() else None
+        return DataLoader(split, self.batch_size, sampler=sampler, collate_fn=tuple)
+
+    def test_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        return self.val_dataloader()

@@ -1,0 +1,52 @@
+"""Labelled images in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+MAX_SIDE = 1024
+MAX_BYTES = 2**34
+
+
+def as_float(images: Tensor) -> Tensor:
+    """Stored pixels as floats in [0, 1]."""
+    return images / 255 if images.dtype == torch.uint8 else images
+
+
+def fixed_shuffle(count: int) -> Tensor:
+    """The same permutation on every machine: NumPy promises never to change RandomState's stream."""
+    return torch.from_numpy(np.random.RandomState(0).permutation(count))
+
+
+@dataclass(frozen=True)
+class Split(Dataset[tuple[Tensor, Tensor]]):
+    """NCHW images and int64 labels. Images are uint8 unless a user's file holds floats."""
+
+    images: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        return as_float(self.images[index]), self.labels[index]
+
+    def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
+        return self[torch.tensor(indices)]
+
+    def subset(self, indices: Tensor | slice) -> "Split":
+        return Split(self.images[indices], self.labels[indices])
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a data source holds. At least one split is present."""
+
+    train: Split | None
+    test: Split | None
+    class_names: Sequence[str]
