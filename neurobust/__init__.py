@@ -1,7 +1,8 @@
 """Trains brain-inspired defences against adversarial images, and measures how robust any classifier is."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from neurobust.lazy import exports
 
 if TYPE_CHECKING:
     from neurobust.checkpoints import load
@@ -13,17 +14,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Classifier", "InputError", "Report", "evaluate", "load", "recorded"]
 
-_HOMES = {
-    "Classifier": "classifier",
-    "InputError": "errors",
-    "Report": "report",
-    "evaluate": "evaluation",
-    "load": "checkpoints",
-    "recorded": "settings",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = exports(
+    __name__,
+    checkpoints=["load"],
+    classifier=["Classifier"],
+    errors=["InputError"],
+    evaluation=["evaluate"],
+    report=["Report"],
+    settings=["recorded"],
+)

@@ -64,19 +64,24 @@ class Checkpoint:
         return model
 
     def _class(self, name: str) -> type:
-        module, trusted = name.rpartition(".")[0], name in _trusted.get()
-        if trusted or module.split(".")[0] in _OWN_PACKAGES:
+        trusted = name in _trusted.get()
+        if trusted or name.split(".")[0] in _OWN_PACKAGES:
             try:
                 cls = pkgutil.resolve_name(name)
             except (ImportError, AttributeError) as error:
                 raise InputError(f"{self.path} needs {name}, which cannot be imported: {error}") from error
             # Our modules also hold names that they import, and classes that no checkpoint has a use for.
-            if trusted or (inspect.isclass(cls) and cls.__module__ == module and is_describable(cls)):
+            if trusted or (inspect.isclass(cls) and is_own(cls) and is_describable(cls)):
                 return cls
         raise InputError(
             f"{self.path} names the class {name}, which is not one of neurobust's models. If you trust it, "
             f"add --trust {name} to the command, or trust=[{name!r}] to neurobust.load."
         )
+
+
+def is_own(cls: type) -> bool:
+    """Whether neurobust defines the class."""
+    return cls.__module__.split(".")[0] in _OWN_PACKAGES
 
 
 @contextmanager
@@ -113,7 +118,11 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
 
 def read(path: str | Path) -> Checkpoint:
     """Opens a checkpoint that neurobust saved."""
-    saved = read_tensors(path)
+    return parse(read_tensors(path), path)
+
+
+def parse(saved: Mapping[str, Any], path: str | Path) -> Checkpoint:
+    """Finds neurobust's entries in the dict that was read from `path`."""
     if _KEY not in saved:
         raise InputError(
             f"{path} was not saved by neurobust. AKOrN.from_reference reads the weights of AKOrN's authors."

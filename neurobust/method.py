@@ -34,6 +34,7 @@ class Method(LightningModule):
     Attributes:
         gives_logits: Whether `forward` classifies images, and so can be attacked.
         monitor: The logged metric that picks the best checkpoint.
+        history: The data and trainer settings of the checkpoint that a Trainer loaded into this module.
     """
 
     gives_logits = True
@@ -42,6 +43,7 @@ class Method(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.means = nn.ModuleDict()
+        self.history: dict[str, Any] | None = None
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -91,16 +93,16 @@ class Method(LightningModule):
 
     def log_mean(self, name: str, values: Tensor) -> None:
         """Logs the mean of one value per image: by step in training, else over all batches and ranks."""
-        values = values.detach().float()
+        values, shown = values.detach().float(), name.endswith(("/loss", "/accuracy", "/energy"))
         if self.trainer.training:
-            self.log(name, values.mean(), prog_bar=True)
+            self.log(name, values.mean(), prog_bar=shown)
             return
         if name not in self.means:
             with torch.inference_mode(False):  # the metric outlives this loop
                 self.means[name] = MeanMetric(nan_strategy="disable").to(self.device)
         mean = cast(MeanMetric, self.means[name])
         mean.update(values)
-        self.log(name, mean, prog_bar=True, metric_attribute=f"means.{name}")
+        self.log(name, mean, prog_bar=shown, metric_attribute=f"means.{name}")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for name, weight in self.named_parameters():
@@ -112,6 +114,10 @@ class Method(LightningModule):
         trainer = {name: getattr(self.trainer, name) for name in RESUMED_TRAINER_SETTINGS}
         trainer["gradient_clip_algorithm"] = getattr(trainer["gradient_clip_algorithm"], "value", None)
         checkpoints.stamp(checkpoint, self, self._data(), {"trainer": trainer})
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoints.parse(checkpoint, self.trainer.ckpt_path or "The checkpoint")
+        self.history = {"data": stored.data, "trainer": stored.run["trainer"]}
 
     def _data(self) -> ImageData | None:
         data = getattr(self.trainer, "datamodule", None)

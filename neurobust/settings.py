@@ -72,10 +72,10 @@ def describe(value: Any) -> Any:
     return {"class_path": class_path(type(value)), "init_args": describe(arguments)}
 
 
-def at_least(minimum: float, **settings: float) -> None:
-    """Refuses any of the named settings that is below `minimum`, or NaN."""
+def at_least(minimum: float, **settings: float | None) -> None:
+    """Refuses any of the named settings that is below `minimum`, or NaN. None passes."""
     for name, value in settings.items():
-        if not value >= minimum:
+        if value is not None and not value >= minimum:
             raise InputError(f"{name} must be at least {minimum}, not {value}.")
 
 

@@ -1,6 +1,6 @@
 """A PCnet in front of a frozen classifier."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -69,6 +69,10 @@ class PCnetPurifier(Method):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images) if self.classifier is None else self.classifier(self.purify(images))
+
+    def adaptive_objectives(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
+        """Offers the audit a way around the purifier. It goes through it, and uses BPDA, by itself."""
+        return {} if self.classifier is None else {"around the purifier": self.classifier}
 
     def training_step(self, batch: Sequence[Tensor], index: int) -> None:
         self.log_mean("train/energy", self.network.set_local_gradients(*batch))

@@ -1,0 +1,55 @@
+"""The `neurobust` command. Each subcommand imports what it needs when it runs, so that `--help` is instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from neurobust.errors import InputError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="neurobust",
+        description="Train brain-inspired defences against adversarial images, and measure how robust a classifier is.",
+        epilog="Each command has its own --help.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("fit", help="train a model, as in: fit -c baseline/cnn-mnist")
+    commands.add_parser("validate", help="attack a model and write a report, as in: validate --ckpt_path last.ckpt")
+    demo = commands.add_parser("demo", help="train and attack three models on a bundled sample of MNIST")
+    demo.add_argument("--out", default="runs/demo", help="folder to write; if it is in use, a number is added")
+    report = commands.add_parser("report", help="compare runs, as HTML, Markdown, CSV and LaTeX")
+    report.add_argument("paths", nargs="+", metavar="DIR", help="folders to search for report.json, or such files")
+    report.add_argument("--out", default="runs/comparison", help="folder to write; if it is in use, a number is added")
+    return parser
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments[:1] in (["fit"], ["validate"]):
+        from neurobust.cli.training import run
+
+        run(arguments)
+        return
+    options = _parser().parse_args(arguments)
+    from neurobust.outputs import empty_folder
+
+    if options.command == "demo":
+        from neurobust.demo import run_demo
+
+        folder = empty_folder(options.out)
+        comparison = run_demo(folder)
+    else:
+        from neurobust.report import Comparison
+
+        comparison = Comparison.find(options.paths)
+        folder = empty_folder(options.out)
+    print(f"\n{comparison}\n\nReport: {comparison.save(folder)}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command. An error that the user can mend ends it with one message and status 2."""
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except InputError as error:
+        print(f"neurobust: error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -45,6 +45,7 @@ class ImageData(LightningDataModule):
     """
 
     usual_eps: ClassVar[Mapping[str, float]] = {}
+    published_as: ClassVar[str | None] = None
 
     @recorded
     def __init__(
@@ -55,11 +56,16 @@ class ImageData(LightningDataModule):
         train_images: int | None = None,
     ) -> None:
         super().__init__()
-        at_least(1, batch_size=batch_size, train_images=1 if train_images is None else train_images)
-        at_least(0, held_out=held_out or 0)
+        at_least(1, batch_size=batch_size, train_images=train_images)
+        at_least(0, held_out=held_out)
         self.root = arguments_of(self)["root"] = Path(root).expanduser().absolute()
         self.batch_size, self.held_out, self.train_images = batch_size, held_out, train_images
         self._fitting = True
+
+    @property
+    def title(self) -> str:
+        """The name that reports give the data."""
+        return self.published_as or self.root.name
 
     def read(self) -> Contents:
         """Reads the source. This is all that a subclass must add."""

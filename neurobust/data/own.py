@@ -9,8 +9,9 @@ from PIL import Image, ImageOps
 
 from neurobust.data.formats import reading
 from neurobust.data.module import ImageData
-from neurobust.data.splits import MAX_BYTES, MAX_SIDE, Contents, Split, fixed_shuffle
+from neurobust.data.splits import Contents, Split, fixed_shuffle
 from neurobust.errors import InputError
+from neurobust.images import MAX_BYTES, MAX_SIDE
 from neurobust.settings import at_least, recorded
 
 _MAX_CLASSES = 100_000
@@ -112,7 +113,7 @@ class ImageFolder(ImageData):
         greyscale: bool = False,
     ) -> None:
         super().__init__(root, batch_size, held_out, train_images)
-        at_least(1, size=1 if size is None else size)
+        at_least(1, size=size)
         self.size, self.greyscale = size, greyscale
 
     def read(self) -> Contents:

@@ -29,12 +29,13 @@ SEVERITIES = (1, 2, 3, 4, 5)
 def _split(images: np.ndarray, labels: np.ndarray | Sequence[int], source: Path) -> Split:
     if len(images) != len(labels):
         raise InputError(f"{source} has {len(images)} images for {len(labels)} labels.")
-    return Split(torch.from_numpy(np.ascontiguousarray(images)), torch.from_numpy(np.array(labels, np.int64)))
+    return Split(torch.from_numpy(np.require(images, requirements="CW")), torch.from_numpy(np.array(labels, np.int64)))
 
 
 class MNIST(ImageData):
     """MNIST (LeCun, Cortes and Burges), under `root/MNIST/raw`, gzipped or not."""
 
+    published_as = "MNIST"
     usual_eps: ClassVar[Mapping[str, float]] = {"linf": 0.1, "l2": 1.5}
     downloads: ClassVar[Sequence[Download]] = (
         Download(f"{_MNIST_URL}/train-images-idx3-ubyte.gz", "f68b3c2dcbeaaa9fbdd348bbdeb94873"),
@@ -55,7 +56,7 @@ class MNIST(ImageData):
 class CIFAR10(ImageData):
     """CIFAR-10 (Krizhevsky), as `root/cifar-10-batches-py` or the archive that holds it."""
 
-    title = "CIFAR-10"
+    published_as = "CIFAR-10"
     archive = Download(f"{_CIFAR_URL}/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a")
     folder = "cifar-10-batches-py"
     train_files: Sequence[str] = tuple(f"data_batch_{number}" for number in range(1, 6))
@@ -74,14 +75,14 @@ class CIFAR10(ImageData):
         for path in (self.root / self.folder / name for name in names):
             with reading(path):
                 batch = read_pickle(path)
-                parts.append(_split(batch["data"].reshape(-1, 3, 32, 32).copy(), batch[self.labels_key], path))
+                parts.append(_split(batch["data"].reshape(-1, 3, 32, 32), batch[self.labels_key], path))
         return Split(torch.cat([part.images for part in parts]), torch.cat([part.labels for part in parts]))
 
 
 class CIFAR100(CIFAR10):
     """CIFAR-100 (Krizhevsky) with its fine labels, as `root/cifar-100-python` or the archive that holds it."""
 
-    title = "CIFAR-100"
+    published_as = "CIFAR-100"
     archive = Download(f"{_CIFAR_URL}/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85")
     folder = "cifar-100-python"
     train_files = ("train",)
@@ -100,7 +101,7 @@ class CIFAR10C(ImageData):
         images_each: Use only the first this many images of each kind and severity.
     """
 
-    title = "CIFAR-10-C"
+    published_as = "CIFAR-10-C"
     archive = Download("https://zenodo.org/records/2535967/files/CIFAR-10-C.tar")
     class_names: Sequence[str] = tuple("airplane automobile bird cat deer dog frog horse ship truck".split())  # noqa: SIM905
 
@@ -114,17 +115,22 @@ class CIFAR10C(ImageData):
         images_each: int | None = None,
     ) -> None:
         super().__init__(root, batch_size)
-        at_least(1, images_each=1 if images_each is None else images_each)
+        at_least(1, images_each=images_each)
         for corruption in kinds:
             one_of(CORRUPTIONS + EXTRA_CORRUPTIONS, kinds=corruption)
         if not kinds or not severities or not set(severities) <= set(SEVERITIES):
             raise InputError("Give at least one corruption and one severity, with severities from 1 to 5.")
         self.kinds, self.severities, self.images_each = kinds, severities, images_each
 
-    def parts(self) -> Iterator[tuple[str, int, Split]]:
-        """Each corruption at each severity, read one at a time."""
+    def fetch(self) -> Path:
+        """Downloads and unpacks what is missing, and returns the folder."""
         folder = self.root / self.title
         unpack(self.title, self.archive, folder, [f"{name}.npy" for name in ("labels", *self.kinds)])
+        return folder
+
+    def parts(self) -> Iterator[tuple[str, int, Split]]:
+        """Each corruption at each severity, read one at a time."""
+        folder = self.fetch()
         with reading(folder / "labels.npy"):
             labels = np.load(folder / "labels.npy").reshape(len(SEVERITIES), -1)
         for corruption in self.kinds:
@@ -146,6 +152,6 @@ class CIFAR10C(ImageData):
 class CIFAR100C(CIFAR10C):
     """CIFAR-100-C (Hendrycks and Dietterich), as `root/CIFAR-100-C` or the archive that holds it. Test images only."""
 
-    title = "CIFAR-100-C"
+    published_as = "CIFAR-100-C"
     archive = Download("https://zenodo.org/records/3555552/files/CIFAR-100-C.tar")
     class_names = tuple(str(label) for label in range(100))

@@ -9,13 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-MAX_SIDE = 1024
-MAX_BYTES = 2**34
-
-
-def as_float(images: Tensor) -> Tensor:
-    """Stored pixels as floats in [0, 1]."""
-    return images / 255 if images.dtype == torch.uint8 else images
+from neurobust.images import as_float
 
 
 def fixed_shuffle(count: int) -> Tensor:

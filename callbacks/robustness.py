@@ -1,0 +1,174 @@
+"""Tracks robustness during `fit`, and writes a report in `validate` and `test`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+
+from neurobust.attacks import Attack, Threat
+from neurobust.callbacks.batches import FirstImages
+from neurobust.callbacks.subject import subject_of
+from neurobust.data import CIFAR10C, ImageData
+from neurobust.errors import InputError
+from neurobust.evaluation import corruption_accuracy, evaluate
+from neurobust.evaluation.suites import suite_for
+from neurobust.outputs import new_folder
+from neurobust.report import Report
+from neurobust.settings import at_least
+
+_TRACKED_IMAGES = 256
+_NOT_MEASURED = -1.0  # below any accuracy, so that no checkpoint is kept for a figure from an earlier epoch
+
+
+class Robustness(Callback):
+    """Attacks the first validation or test images, and logs `val/robust_accuracy` or `test/robust_accuracy`.
+
+    It leaves the model and the random generators as they were, so training runs the same with or without it.
+
+    Args:
+        attacks: audit, pgd, autoattack, autoattack-rand, or a dict of attacks. The default is pgd in fit, else audit.
+        norm: linf or l2.
+        eps: The budget, such as 8/255. The default is 8/255 (linf) or 0.5 (l2), and on MNIST 0.1 or 1.5.
+        images: How many images to attack. The default is 256 in fit, else all.
+        every_n_epochs: In fit, attack after every this many epochs (1 by default) and after the last. 0 is never.
+        seed: Fixes every random choice of the attacks and the scoring.
+        effort: Multiplies the steps and queries of audit and pgd.
+        draws: Draws of a random model that each image is scored on.
+        eps_sweep: Outside fit, further budgets at which to run the attacks, for a curve.
+        steps_sweep: Outside fit, numbers of steps at which to run PGD, for a curve.
+        corruptions: Outside fit, corrupted test images to score as well.
+        batch_size: The most images in one pass. The default is 128 on a CPU and 512 on a GPU, fewer if they are large.
+        name: The model's name in the report.
+        resume_dir: Outside fit, keeps finished work until the end, so that the same command goes on after a kill.
+            The default is .unfinished in the Trainer's default_root_dir.
+
+    Attributes:
+        report: The latest result.
+    """
+
+    def __init__(
+        self,
+        attacks: str | dict[str, Attack] | None = None,
+        norm: str = "linf",
+        eps: float | str | None = None,
+        images: int | None = None,
+        every_n_epochs: int | None = None,
+        seed: int = 0,
+        effort: float = 1.0,
+        draws: int = 20,
+        eps_sweep: Sequence[float | str] = (),
+        steps_sweep: Sequence[int] = (),
+        corruptions: CIFAR10C | None = None,
+        batch_size: int | None = None,
+        name: str | None = None,
+        resume_dir: str | Path | None = None,
+    ) -> None:
+        suite_for("pgd" if attacks is None else attacks)
+        for budget in (eps, *eps_sweep):
+            self.norm = Threat.parse(norm, budget).norm
+        at_least(0, every_n_epochs=every_n_epochs)
+        at_least(1, images=images, draws=draws, batch_size=batch_size, steps_sweep=min(steps_sweep, default=None))
+        at_least(0.001, effort=effort)
+        self.attacks, self.eps, self.images, self.every_n_epochs = attacks, eps, images, every_n_epochs
+        self.seed, self.corruptions, self.name, self.resume_dir = seed, corruptions, name, resume_dir
+        self._always: Mapping[str, Any] = {"effort": effort, "draws": draws, "batch_size": batch_size}
+        self._sweeps: Mapping[str, Any] = {"eps_sweep": eps_sweep, "steps_sweep": steps_sweep}
+        self.report: Report | None = None
+        self._seen: FirstImages | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.check(pl_module, stage == TrainerFn.FITTING)
+
+    def check(self, model: LightningModule, fitting: bool) -> None:
+        """Fails now on what would otherwise fail after long work."""
+        if not getattr(model, "gives_logits", True) and (self.every_n_epochs != 0 or not fitting):
+            raise InputError(f"{type(model).__name__} classifies nothing to attack. Fine-tune it first.")
+        if self.corruptions is not None and not fitting:
+            self.corruptions.fetch()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        data = getattr(trainer, "datamodule", None)
+        has_images = not isinstance(data, ImageData) or len(data.evaluation_split()[1])
+        if self.every_n_epochs != 0 and not (trainer.enable_validation and has_images):
+            raise InputError("Tracking robustness in fit needs validation images. Hold some out of the training set.")
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seen = None
+        if trainer.state.fn != TrainerFn.FITTING:
+            self._seen = FirstImages(self.images)
+        elif self.every_n_epochs != 0 and not trainer.sanity_checking:
+            epoch = trainer.current_epoch + 1
+            last = epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps or trainer.should_stop
+            if last or epoch % (self.every_n_epochs or 1) == 0:
+                self._seen = FirstImages(self.images or _TRACKED_IMAGES)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._seen is not None and dataloader_idx == 0:
+            self._seen.add(batch)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        stage = "test" if trainer.testing else "val"
+        if self._seen is None:
+            if self.every_n_epochs != 0 and not trainer.sanity_checking:
+                pl_module.log(f"{stage}/robust_accuracy", _NOT_MEASURED, logger=False, rank_zero_only=True)
+            return
+        earlier, self.report = self.report, self._evaluate(trainer, pl_module, self._seen)
+        self._seen = None
+        pl_module.log(f"{stage}/robust_accuracy", self.report.robust_accuracy, logger=False, rank_zero_only=True)
+        curves = {
+            f"{stage}/robust_accuracy": self.report.robust_accuracy,
+            "robustness/clean_accuracy": self.report.clean_accuracy,
+            "robustness/gradient_agreement": self.report.record["probe"]["agreement"],
+            "robustness/masking_warnings": len(self.report.warnings),
+            **{f"robustness/{row['name']}": row["accuracy"]["value"] for row in self.report.record["attacks"]},
+        }
+        for logger in trainer.loggers:
+            logger.log_metrics(curves, step=trainer.global_step)
+        if trainer.state.fn != TrainerFn.FITTING:
+            self._save(trainer, self.report)
+        elif self.report.warnings and not (earlier and earlier.warnings):
+            rank_zero_info(f"\nWARNING: {self.report.warnings[0]}")
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _evaluate(self, trainer: Trainer, model: LightningModule, seen: FirstImages) -> Report:
+        fitting, distributed = trainer.state.fn == TrainerFn.FITTING, trainer.world_size > 1
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+        images, labels = seen.gather(loaders[0] if isinstance(loaders, list | tuple) else loaders, distributed)
+        data = getattr(trainer, "datamodule", None)
+        ours = data if isinstance(data, ImageData) else None
+        report = evaluate(
+            model,
+            images,
+            labels,
+            ("pgd" if fitting else "audit") if self.attacks is None else self.attacks,
+            self.norm,
+            ours.usual_eps.get(self.norm) if ours and self.eps is None else self.eps,
+            self.seed,
+            ours.contents.train.images if ours and ours.contents.train else None,
+            subject=subject_of(trainer, model, ours, self.name),
+            resume_dir=None if fitting else self.resume_dir or Path(trainer.default_root_dir, ".unfinished"),
+            distributed=distributed,
+            progress=trainer.progress_bar_callback is not None,
+            **self._always,
+            **({} if fitting else self._sweeps),
+        )
+        if self.corruptions is not None and not fitting:
+            parts = ((kind, severity, *split[:]) for kind, severity, split in self.corruptions.parts())
+            report.corruptions = corruption_accuracy(model, parts, self.seed, distributed)
+        return report
+
+    @staticmethod
+    def _save(trainer: Trainer, report: Report) -> None:
+        folder = Path(trainer.log_dir or trainer.default_root_dir)  # every rank must ask
+        if trainer.is_global_zero:
+            page = report.save(new_folder(folder / "report") if (folder / "report.json").exists() else folder)
+            print(f"\n{report}\n\nReport: {page}")

@@ -1,0 +1,3 @@
+# Probes the model, then spends its budget on the attacks that can work.
+robustness:
+  attacks: audit

@@ -1,0 +1,3 @@
+# Standard AutoAttack, for deterministic models.
+robustness:
+  attacks: autoattack

@@ -1,0 +1,123 @@
+"""Attacks that follow the model's own gradient."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from neurobust.attacks import losses
+from neurobust.attacks.ascent import ascend, falling_steps
+from neurobust.attacks.base import Attack
+from neurobust.attacks.target import Loss, Target
+from neurobust.attacks.threat import Threat
+from neurobust.errors import InputError
+from neurobust.settings import at_least, one_of
+
+
+def untargeted(labels: Tensor, loss: str = "log_odds") -> Loss:
+    function = losses.log_odds if loss == "log_odds" else losses.margin
+    return lambda logits, index: function(logits, labels[index])
+
+
+def targeted(labels: Tensor, targets: Tensor) -> Loss:
+    return lambda logits, index: losses.toward(logits, labels[index], targets[index])
+
+
+@dataclass(frozen=True)
+class PGD(Attack):
+    """Projected gradient ascent with expectation over transformation (Madry et al.; Athalye et al.).
+
+    Args:
+        steps: Steps in each run.
+        draws: Draws of a random model that each gradient is averaged over, EoT. A deterministic model gets one.
+        restarts: Runs from new random starts.
+        targets: Aim each restart in turn at each of this many of the likeliest wrong classes. 0 aims at none.
+        loss: What an untargeted run climbs. log_odds has cross-entropy's direction, and never saturates.
+        step_size: A constant step, as a share of eps. The default falls from eps to 0 along a cosine.
+        momentum: Share of the previous direction that each step keeps.
+    """
+
+    steps: int = 20
+    draws: int = 5
+    restarts: int = 1
+    targets: int = 0
+    loss: Literal["log_odds", "margin"] = "log_odds"
+    step_size: float | None = None
+    momentum: float = 0.5
+
+    def __post_init__(self) -> None:
+        at_least(1, steps=self.steps, draws=self.draws, restarts=self.restarts)
+        at_least(0, targets=self.targets)
+        one_of(("log_odds", "margin"), loss=self.loss)
+        if not 0 <= self.momentum < 1 or not (self.step_size is None or self.step_size > 0):
+            raise InputError("momentum must be at least 0 and below 1, and step_size above 0.")
+
+    def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        return self.search(target, target, images, labels, threat)
+
+    def search(self, guide: Target, judge: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        """Climbs on `guide`, and keeps for each image the run that does most harm to `judge`."""
+        sizes = falling_steps(self.steps, 1.0) if self.step_size is None else [self.step_size] * self.steps
+        aims: list[Tensor | None] = [None]
+        if self.targets:
+            aims = list(losses.rivals(judge.logits(images, self.draws).mean(0), labels).T[: self.targets])
+        runs = aims * self.restarts
+        # A stand-in is climbed to the end, since its confidence is what carries over.
+        enough = judge.clearance(images, labels) if guide is judge or len(runs) > 1 else None
+        best, best_margin = images.clone(), torch.full_like(labels, -math.inf, dtype=images.dtype)
+        for aim in runs:
+            (todo,) = torch.where(best_margin <= (math.inf if enough is None else enough))
+            if not len(todo):
+                break
+            x, y = images[todo], labels[todo]
+            loss = untargeted(y, self.loss) if aim is None else targeted(y, aim[todo])
+            stop = enough[todo] if enough is not None and guide is judge else None
+            found, margin = ascend(
+                guide, x, y, threat, loss, threat.random_start(x), sizes, self.draws, self.momentum, stop
+            )
+            if guide is not judge and len(runs) > 1:
+                margin = losses.margin(judge.logits(found, self.draws), y).mean(0).nan_to_num(math.inf)
+            better = margin >= best_margin[todo]
+            best[todo[better]], best_margin[todo[better]] = found[better], margin[better]
+        return best
+
+
+@dataclass(frozen=True)
+class BIM(Attack):
+    """The basic iterative method (Kurakin et al.): constant steps from the clean image.
+
+    Args:
+        steps: Number of steps.
+        step_size: Each step, as a share of eps. The default is 2.5 / steps.
+        draws: Draws of a random model that each gradient is averaged over.
+    """
+
+    steps: int = 10
+    step_size: float | None = None
+    draws: int = 5
+
+    def __post_init__(self) -> None:
+        PGD(self.steps, self.draws, step_size=self.step_size)  # checks them
+
+    def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        sizes = [self.step_size or 2.5 / self.steps] * self.steps
+        return ascend(target, images, labels, threat, untargeted(labels), images, sizes, self.draws)[0]
+
+
+@dataclass(frozen=True)
+class FGSM(Attack):
+    """One step of the whole budget (Goodfellow et al.).
+
+    Args:
+        draws: Draws of a random model that the gradient is averaged over.
+    """
+
+    draws: int = 5
+
+    def __post_init__(self) -> None:
+        at_least(1, draws=self.draws)
+
+    def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        return BIM(steps=1, step_size=1.0, draws=self.draws).perturb(target, images, labels, threat)

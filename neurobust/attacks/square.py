@@ -1,0 +1,128 @@
+"""Square (Andriushchenko et al.): random search on the model's outputs alone."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from neurobust.attacks import losses
+from neurobust.attacks.base import Access, Attack
+from neurobust.attacks.isolation import seeded
+from neurobust.attacks.target import Target
+from neurobust.attacks.threat import Threat
+from neurobust.errors import InputError
+from neurobust.settings import at_least
+
+_HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # shares of the run at which the square's area halves
+
+
+@dataclass(frozen=True)
+class Square(Attack):
+    """Tries a new square of noise at each query, and keeps it where the margin grows.
+
+    A random model judges the old and the new image on the same fresh draws, so a lucky query cannot block later ones.
+
+    Args:
+        queries: Squares tried on each image.
+        draws: Draws of a random model in each comparison.
+        area: Share of the image that the first squares cover.
+    """
+
+    access: ClassVar[Access] = "black-box"
+    queries: int = 5000
+    draws: int = 1
+    area: float = 0.8
+
+    def __post_init__(self) -> None:
+        at_least(1, queries=self.queries, draws=self.draws)
+        if not 0 < self.area <= 1:
+            raise InputError(f"area must be above 0 and at most 1, not {self.area}.")
+
+    def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        start, propose = (_stripes, _linf_square) if threat.norm == "linf" else (_tiles, _l2_square)
+        height, width = images.shape[2:]
+        enough, found = target.clearance(images, labels), images.clone()
+        active, change = torch.arange(len(images), device=images.device), start(images, threat.eps)
+
+        def margin_at(change: Tensor) -> Tensor:
+            logits = target.logits((images + change).clamp_(0, 1), self.draws)
+            return losses.margin(logits, labels).mean(0).nan_to_num(math.inf)
+
+        margin = margin_at(change)
+        for query in range(self.queries):
+            if not (going := margin <= enough).all():
+                found[active] = images + change
+                active, images, labels = active[going], images[going], labels[going]
+                change, margin, enough = change[going], margin[going], enough[going]
+                if not len(active):
+                    break
+            area = self.area / 2 ** sum(query > share * self.queries for share in _HALVINGS)
+            side = min(max(round(math.sqrt(area * height * width)), 1), height, width)
+            proposal = propose(images, change, side, threat.eps)
+            if target.random:
+                seed = int(torch.randint(2**31, ()))
+                with seeded(seed, images.device):
+                    margin = margin_at(change)
+                with seeded(seed, images.device):
+                    proposed = margin_at(proposal)
+            else:
+                proposed = margin_at(proposal)
+            better = proposed > margin
+            change[better], margin = proposal[better], torch.maximum(margin, proposed)
+        found[active] = images + change
+        return found
+
+
+def _signs(like: Tensor, width: int = 1) -> Tensor:
+    return 2 * torch.randint(2, (*like.shape[:2], 1, width)).to(like) - 1
+
+
+def _window(images: Tensor, side: int) -> tuple[slice, ...]:
+    top, left = (int(torch.randint(size - side + 1, ())) for size in images.shape[2:])
+    return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
+
+
+def _stripes(images: Tensor, eps: float) -> Tensor:
+    return eps * _signs(images, images.shape[3]).expand_as(images)
+
+
+def _linf_square(images: Tensor, change: Tensor, side: int, eps: float) -> Tensor:
+    window, patch, proposal = _window(images, side), eps * _signs(images), change.clone()
+    unchanged = (change[window] == patch).flatten(1).all(1)
+    patch[unchanged] *= -1  # or the query would be wasted
+    proposal[window] = patch
+    return proposal
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x / x.norm(dim=(2, 3), keepdim=True).clamp_min(1e-12)
+
+
+def _dipole(side: int, like: Tensor) -> Tensor:
+    """A bump beside a dent, of length 1, with a random sign for each image and channel."""
+    position = (torch.arange(side).to(like) + 0.5) / side
+    across = torch.sin(2 * math.pi * position) if side > 1 else torch.ones_like(position)
+    shape = torch.outer(across, torch.sin(math.pi * position)) ** 3
+    return _unit(_signs(like) * (shape.T if torch.rand(()) < 0.5 else shape))
+
+
+def _tiles(images: Tensor, eps: float) -> Tensor:
+    height, width = images.shape[2:]
+    side = max(min(height, width) // 5, 1)
+    rows = [torch.cat([_dipole(side, images) for _ in range(width // side)], 3) for _ in range(height // side)]
+    tiled = F.pad(torch.cat(rows, 2), (0, width % side, 0, height % side))
+    return eps * _unit(tiled) / images.shape[1] ** 0.5
+
+
+def _l2_square(images: Tensor, change: Tensor, side: int, eps: float) -> Tensor:
+    """Empties two squares, and puts all the budget that is then free into a new pattern in the first."""
+    filled, emptied = _window(images, side), _window(images, side)
+    pattern = _unit(_dipole(side, images) + _unit(change[filled]) * torch.rand(()).item())
+    proposal = (images + change).clamp_(0, 1) - images
+    proposal[filled] = proposal[emptied] = 0
+    free = (eps**2 - proposal.square().sum((1, 2, 3), keepdim=True)).clamp_min(0)
+    proposal[filled] = pattern * (free / images.shape[1]).sqrt()
+    return proposal

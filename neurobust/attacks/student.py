@@ -1,0 +1,50 @@
+"""The small, smooth network that is taught to imitate the model under attack."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_BATCH_SIZE = 128
+_GRID = 2
+_LEARNING_RATE = 4e-3
+
+
+def _stage(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.SiLU(inplace=True)]
+
+
+class Student(nn.Module):
+    """Four convolutions, and one more for each doubling of the image beyond 32 pixels."""
+
+    def __init__(self, shape: torch.Size, num_classes: int, width: int) -> None:
+        super().__init__()
+        extra = max(round(math.log2(max(shape[1:]) / 32)), 0)
+        self.features = nn.Sequential(
+            *_stage(shape[0], width, 2 if extra else 1),
+            *(layer for _ in range(extra - 1) for layer in _stage(width, width, 2)),
+            *_stage(width, 2 * width, 2),
+            *_stage(2 * width, 4 * width, 2),
+            *_stage(4 * width, 4 * width, 1),
+            nn.AdaptiveAvgPool2d(_GRID),
+            nn.Flatten(),
+        )
+        self.head = nn.Linear(4 * width * _GRID**2, num_classes)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features((2 * images - 1).contiguous(memory_format=torch.channels_last)))
+
+    def learn(self, images: Tensor, answers: Tensor, examples: int) -> dict[str, Tensor]:
+        """Lowers the squared error against the model's centred logits, and returns the new weights."""
+        device, steps = self.head.weight.device, math.ceil(examples / _BATCH_SIZE)
+        optimizer = torch.optim.AdamW(self.parameters(), _LEARNING_RATE, weight_decay=0.05, fused=True)
+        self.train()
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / 20, 1) * (1 - step / steps)
+            batch = torch.randint(len(images), (_BATCH_SIZE,))
+            F.mse_loss(self(images[batch].to(device, torch.float32)), answers[batch].to(device)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return {name: weight.cpu() for name, weight in self.eval().state_dict().items()}

@@ -1,0 +1,98 @@
+"""The model under attack: batched, repeated over draws, and counted."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from neurobust.attacks import losses
+from neurobust.errors import InputError
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # of a chunk's logits, and the index of each one's image
+
+
+def _first_logits(model: nn.Module, images: Tensor) -> Tensor:
+    try:
+        with torch.no_grad():
+            logits = model(images.clone())
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise InputError(f"The model fails on images of shape {tuple(images.shape)} (NCHW): {error}") from error
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
+        given = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise InputError(f"The model must give logits of shape (images, classes), 2 classes or more, not {given}.")
+    if not logits.isfinite().all():
+        raise InputError("The model gives NaN or infinite logits on clean images.")
+    return logits
+
+
+@dataclass(frozen=True)
+class Target:
+    """A function from images to logits.
+
+    Attributes:
+        model: The module, for attacks that look inside it.
+        function: What is called: the model itself, or a stand-in built from it.
+        batch_size: The most images in one call, draws included.
+        random: Whether two calls on one image can differ.
+        passes: Images that have gone `forward` and `backward`.
+    """
+
+    model: nn.Module
+    function: Callable[[Tensor], Tensor]
+    batch_size: int
+    num_classes: int
+    random: bool
+    passes: Counter[str]
+
+    @classmethod
+    def of(cls, model: nn.Module, images: Tensor, batch_size: int) -> "Target":
+        """Tries the model on a few images, to see that it keeps the contract and whether it is random."""
+        sample = images[: min(batch_size, 16)]
+        tries = torch.stack([_first_logits(model, sample) for _ in range(1 + math.ceil(32 / len(sample)))])
+        random, passes = bool((tries != tries[0]).any()), Counter(forward=tries[..., 0].numel())
+        # The copy keeps a model that normalises in place from changing the images, or failing on a leaf.
+        return cls(model, lambda batch: model(batch.clone()), batch_size, tries.shape[-1], random, passes)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        logits = self.function(images).float()
+        count = len(images)
+        self.passes["forward"] += count
+        if logits.requires_grad:
+            logits.register_hook(lambda _: self.passes.update(backward=count))
+        return logits
+
+    def draws(self, wanted: int) -> int:
+        """Repeating a deterministic model would only repeat its answer."""
+        return wanted if self.random else 1
+
+    @torch.no_grad()
+    def logits(self, images: Tensor, draws: int = 1) -> Tensor:
+        """(draws, images, classes)."""
+        chunks = [self(images[index]) for index in self._chunks(images, draws)]
+        return torch.cat(chunks).unflatten(0, (-1, len(images)))
+
+    def gradient(self, images: Tensor, loss: Loss, draws: int = 1) -> tuple[Tensor, Tensor]:
+        """The logits of every draw, and the gradient of the loss averaged over them: zero if none flows."""
+        chunks, total = [], torch.zeros_like(images)
+        for index in self._chunks(images, draws):
+            inputs = images[index].requires_grad_()
+            logits = self(inputs)
+            chunks.append(logits.detach())
+            if logits.requires_grad:
+                (gradient,) = torch.autograd.grad(loss(logits, index).sum(), inputs, materialize_grads=True)
+                total.index_add_(0, index, gradient)
+        return torch.cat(chunks).unflatten(0, (-1, len(images))), total / self.draws(draws)
+
+    def clearance(self, images: Tensor, labels: Tensor) -> Tensor:
+        """For each image, the margin beyond which neither rounding nor another draw is likely to undo an error."""
+        logits = self.logits(images, 8)
+        rounding = 1e-3 * logits.std(-1).mean(0)
+        return (rounding + 4 * losses.margin(logits, labels).std(0, correction=0)).nan_to_num(0)
+
+    def _chunks(self, images: Tensor, draws: int) -> Iterator[Tensor]:
+        yield from torch.arange(len(images), device=images.device).repeat(self.draws(draws)).split(self.batch_size)

@@ -1,0 +1,100 @@
+"""Turns a command line into configs in order of precedence: the checkpoint, then each `-c`, then flags."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from neurobust import checkpoints
+from neurobust.configs import presets
+from neurobust.data.augmentation import Augmentation
+from neurobust.errors import InputError
+from neurobust.method import RESUMED_TRAINER_SETTINGS
+from neurobust.settings import class_path, describe
+
+_CONFIG_FLAGS = ("-c", "--config")
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """The configs that `-c` named, read, and every other word in its order."""
+
+    command: str
+    configs: list[dict[str, Any]]
+    flags: list[str]
+
+    @classmethod
+    def read(cls, arguments: Sequence[str]) -> "CommandLine":
+        configs, flags, words = [], [], iter(arguments[1:])
+        for word in words:
+            flag, equals, value = word.partition("=")
+            if flag in _CONFIG_FLAGS:
+                configs.append(_read_config(value if equals else next(words, "")))
+            else:
+                flags += [flag, value] if equals and flag in ("--ckpt_path", "--trust") else [word]
+        return cls(arguments[0], configs, flags)
+
+    def named_classes(self) -> set[str]:
+        """Every word that the user wrote. A class named on the command line or in a config is trusted."""
+        return {flag.rpartition("=")[2] for flag in self.flags} | set(_strings(self.configs))
+
+    @cached_property
+    def checkpoint(self) -> checkpoints.Checkpoint | None:
+        given = [config["ckpt_path"] for config in self.configs if "ckpt_path" in config]
+        given += [value for flag, value in zip(self.flags, self.flags[1:], strict=False) if flag == "--ckpt_path"]
+        return None if not given or given[-1] in (None, "null") else checkpoints.read(str(given[-1]))
+
+    def for_parser(self) -> list[str]:
+        stored = self.checkpoint
+        configs = [_stored_config(stored, self.command), *self.configs] if stored else self.configs
+        words = [word for config in configs for word in ("--config", json.dumps(config, default=str))]
+        return [self.command, *words, *self.flags, *(["--ckpt_path", str(stored.path)] if stored else [])]
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    known, path = presets(), Path(name).expanduser()
+    if not path.is_file():
+        preset = name.removesuffix(".yaml")
+        if preset not in known:
+            guess = "".join(f" Did you mean {close}?" for close in get_close_matches(preset, known, 1))
+            raise InputError(f"{name!r} is neither a file nor a preset.{guess} The presets are: {', '.join(known)}.")
+        path = known[preset]
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read as YAML: {error}") from error
+    if not isinstance(config, dict):
+        raise InputError(f"{path} must hold settings as `key: value`, under model, data, trainer and so on.")
+    return config
+
+
+def _stored_config(stored: checkpoints.Checkpoint, command: str) -> dict[str, Any]:
+    """The checkpoint's settings. They are rebuilt first, so the parser sees only classes that passed its checks."""
+    config = {"model": describe(stored.restore())}
+    if stored.data is not None:
+        config["data"] = describe(stored.build(stored.data))
+    if command == "fit":
+        config["trainer"] = {name: stored.run["trainer"][name] for name in RESUMED_TRAINER_SETTINGS}
+    return _as_config(config)
+
+
+def _as_config(description: Any) -> Any:
+    """The parser takes an augmentation as its fields alone."""
+    if not isinstance(description, dict):
+        return description
+    if description.get("class_path") == class_path(Augmentation):
+        return description["init_args"]
+    return {key: _as_config(value) for key, value in description.items()}
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

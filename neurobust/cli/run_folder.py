@@ -1,0 +1,71 @@
+"""A new folder for each run, and the logger and callbacks that write to it."""
+
+import time
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from jsonargparse import Namespace
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from neurobust.data import ImageData
+from neurobust.errors import InputError
+from neurobust.method import Method
+from neurobust.outputs import new_folder
+
+
+class RunFolder:
+    """Made on entering, and removed again if the Trainer cannot be built inside the block."""
+
+    def __init__(self, command: str, built: Namespace, model: Method, data: ImageData) -> None:
+        self._built, self._model, self._fitting = built, model, command == "fit"
+        self._validating = len(data.evaluation_split()[1]) > 0 and built.trainer.limit_val_batches != 0
+        if built.monitor and not self._validating:
+            raise InputError(f"--monitor {built.monitor} needs validation images, and there are none.")
+        self._root = Path(built.trainer.default_root_dir or ".").expanduser()
+        self._path = self._root / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{type(model).__name__}"
+        self._first_rank = getattr(rank_zero_only, "rank", 0) == 0  # Lightning tells the others where it writes
+
+    def __enter__(self) -> Self:
+        if self._first_rank:
+            self._path = new_folder(self._path)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._first_rank and error is not None:
+            self._path.rmdir()
+        elif self._first_rank:
+            print(f"Run folder: {self._path}", flush=True)
+
+    @property
+    def trainer_settings(self) -> dict[str, Any]:
+        given = self._built.trainer.logger
+        others = [given] if isinstance(given, Logger) else given if isinstance(given, list) else []
+        board = TensorBoardLogger(self._path, name="", version="", default_hp_metric=False)
+        return {"default_root_dir": self._path, "logger": given is not False and [board, *others]}
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        built, robustness = self._built, self._built.robustness
+        monitor = built.monitor or self._model.monitor
+        robustness.resume_dir = robustness.resume_dir or self._root / ".unfinished"
+        if self._fitting:
+            asked = robustness.attacks is not None or robustness.every_n_epochs is not None or "robust" in monitor
+        else:
+            asked = robustness.attacks is not None or self._model.gives_logits
+        callbacks: list[Callback] = [robustness] if asked else []
+        if asked:
+            robustness.check(self._model, self._fitting)
+        given = built.trainer.callbacks if isinstance(built.trainer.callbacks, list) else [built.trainer.callbacks]
+        if built.trainer.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in given):
+            callbacks.append(TQDMProgressBar())  # the attacks' bars are tqdm's, and Rich's would draw over them
+        if self._fitting and built.trainer.enable_checkpointing is not False:
+            if self._validating:
+                mode = "max" if monitor.endswith("accuracy") else "min"
+                callbacks.append(ModelCheckpoint(self._path, "best", monitor, mode=mode, enable_version_counter=False))
+            last = ModelCheckpoint(self._path, "last", save_on_train_epoch_end=True, enable_version_counter=False)
+            callbacks.append(last)
+        return callbacks

@@ -1,0 +1,144 @@
+"""`fit` and `validate`, on LightningCLI."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jsonargparse import Namespace
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from torch import nn
+
+import opl  # noqa: F401  # imported so that --model and --data take bare class names
+import pcdefense  # noqa: F401
+from neurobust import checkpoints
+from neurobust.callbacks import Robustness
+from neurobust.cli.arguments import CommandLine
+from neurobust.cli.run_folder import RunFolder
+from neurobust.data import ImageData, own, published  # noqa: F401
+from neurobust.errors import InputError
+from neurobust.method import Method
+from neurobust.notices import quiet_lightning
+from neurobust.settings import record
+
+_TRAINER_DEFAULTS = {
+    "default_root_dir": "runs",
+    "inference_mode": False,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+}
+
+
+def run(arguments: list[str]) -> None:
+    """Runs `fit` or `validate`."""
+    line = CommandLine.read(arguments)
+    sys.path.append(str(Path.cwd()))  # a user's own model is usually in a file here
+    with checkpoints.trusting(line.named_classes()), quiet_lightning():
+        try:
+            _CLI(line)
+        except MisconfigurationException as error:
+            raise InputError(str(error)) from error
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(f"{message}\nTo see the options: --help, --model.help CLASS or --data.help CLASS.") from ex
+
+
+class _CLI(LightningCLI):
+    model: Method
+    datamodule: ImageData
+
+    def __init__(self, line: CommandLine) -> None:
+        self._line = line
+        super().__init__(
+            Method,
+            ImageData,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            args=line.for_parser(),
+            parser_class=_Parser,
+            parser_kwargs={"prog": "neurobust"},
+            trainer_defaults=_TRAINER_DEFAULTS,
+            seed_everything_default=0,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        stock = LightningCLI.subcommands()
+        return {name: stock[name] | {"weights_only"} for name in ("fit", "validate")}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(Robustness, "robustness")
+        parser.add_argument(
+            "--monitor",
+            type=str | None,
+            help="The metric that picks best.ckpt, such as val/robust_accuracy. An accuracy is maximised, and any "
+            "other metric minimised. The default is val/accuracy, and val/loss in pretraining.",
+        )
+        parser.add_argument("--trust", action="append", help="A class of your own that a checkpoint may instantiate.")
+
+    def _parse_ckpt_path(self) -> None:
+        """The stock method lets a checkpoint beat the command line. Ours has come in as the first config."""
+
+    def instantiate_classes(self) -> None:
+        """Reads and checks every input, and only then makes the run's folder."""
+        assert self.subcommand is not None
+        config, parser = self.config[self.subcommand], self._parser(self.subcommand)
+        try:
+            self.datamodule = parser.instantiate(Namespace(data=config.data), instantiate_groups=False).data
+            self.datamodule.setup(self.subcommand)
+            if self._line.checkpoint is None:
+                _replace_defaults(config.model, self.datamodule.shape_settings())
+            _replace_defaults(config.robustness.corruptions, {"root": str(self.datamodule.root)})
+            self.config_init = self.parser.instantiate(self.config, instantiators=[(_recording, nn.Module, True)])
+            built = self.config_init[self.subcommand]
+            self.model = built.model
+            self._check_model()
+            with RunFolder(self.subcommand, built, self.model, self.datamodule) as folder:
+                self.trainer = self._instantiate_trainer({**built.trainer, **folder.trainer_settings}, folder.callbacks)
+        except (ValueError, TypeError) as error:
+            raise InputError(str(error)) from error
+
+    def _check_model(self) -> None:
+        self.model.check_fits(self.datamodule)
+        if (stored := self._line.checkpoint) is not None:
+            checkpoints.load_weights(self.model, stored.weights, stored.path)
+        elif self.subcommand == "fit":
+            self.model.start_fresh()
+        elif checkpoints.is_own(type(getattr(self.model, "network", self.model))):  # a user's may load its own weights
+            raise InputError("validate needs --ckpt_path. Without it this model's weights are random.")
+
+    def fit(self, **arguments: Any) -> None:
+        self.trainer.fit(**arguments, weights_only=True)
+        if self.trainer.is_global_zero:
+            saved = [Path(getattr(callback, "best_model_path", "")) for callback in self.trainer.checkpoint_callbacks]
+            print("".join(f"Checkpoint: {path}\n" for path in saved if path.is_file()), end="")
+
+    def validate(self, **arguments: Any) -> None:
+        self.trainer.validate(**arguments, weights_only=True)
+
+
+def _recording(cls: type, *args: Any, **arguments: Any) -> Any:
+    """Builds a module so that checkpoints can rebuild it, also when it is a user's own."""
+    instance = cls(*args, **arguments)
+    record(instance, arguments)
+    return instance
+
+
+def _replace_defaults(config: Any, values: Mapping[str, Any]) -> None:
+    """Sets the named arguments, at any depth of a class's config, that the user left at their defaults."""
+    if not isinstance(config, Namespace) or "init_args" not in config:
+        return
+    parameters = inspect.signature(pkgutil.resolve_name(config.class_path)).parameters
+    for name, given in vars(config.init_args).items():
+        if name in values and name in parameters:
+            default = parameters[name].default
+            if given in (default, list(default) if isinstance(default, tuple) else default):
+                config.init_args[name] = values[name]
+        _replace_defaults(given, values)

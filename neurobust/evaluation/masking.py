@@ -1,0 +1,95 @@
+"""Looks for signs that attacks failed for another reason than robustness, and says so in plain words."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from neurobust.attacks import BIM, FGSM, PGD
+from neurobust.evaluation.probe import PROBE_DRAWS, Probe
+from neurobust.evaluation.statistics import clearly_below
+from neurobust.evaluation.worst_case import Outcome, Stage, WorstCase
+
+_SAMPLE = 48  # images in each check that runs an attack of its own
+
+
+def outdone(state: WorstCase) -> tuple[Outcome, Outcome] | None:
+    """The best white-box attack and an attack without gradients that clearly beats it, if there is one."""
+    best = {
+        white: min(group, key=lambda outcome: float(outcome.correct.mean()))
+        for white in (True, False)
+        if (group := [o for o in state.outcomes if (o.stage.attack.access == "white-box") == white])
+    }
+    if len(best) == 2 and clearly_below(best[False].correct, best[True].correct):
+        return best[True], best[False]
+    return None
+
+
+def warnings_for(state: WorstCase, seen: Probe, audited: bool) -> list[str]:
+    """Each says what was seen, what it means, and which figure to trust."""
+    if not state.outcomes or state.context.threat.eps == 0:
+        return []
+    trust = (
+        "Trust only the worst case over all attacks, and that as an upper bound."
+        if audited
+        else "This report's robust accuracy may be far too high: run the audit suite and trust the lower figure."
+    )
+    return [f"{finding} {trust}" for finding in (*_of_gradient(seen), *_of_results(state, seen))]
+
+
+def _of_gradient(seen: Probe) -> Iterator[str]:
+    if seen.missing:
+        kind, share = ("NaN or infinite", seen.not_finite) if seen.not_finite else ("zero or missing", seen.zero)
+        yield (
+            f"Gradient masking: the gradient is {kind} on {share:.0%} of the images probed. "
+            "Attacks that follow it cannot move, however fragile the model is."
+        )
+    if seen.noisy:
+        yield (
+            f"Gradient masking: two estimates of the gradient at one image, of {PROBE_DRAWS} draws each, have a cosine "
+            f"of {seen.agreement:.2f}. The gradient is mostly noise, so attacks that follow it wander."
+        )
+    if seen.misleading:
+        yield (
+            f"Gradient masking: a short step along the gradient gains {seen.linearity:.0%} of the loss that it "
+            "predicts. The gradient does not describe the model at the scale of an attack."
+        )
+
+
+def _of_results(state: WorstCase, seen: Probe) -> Iterator[str]:
+    if pair := outdone(state):
+        white, other = (f"{outcome.stage.name} leaves {outcome.correct.mean():.1%}" for outcome in pair)
+        yield (
+            f"Gradient masking: {other} without the model's gradient, while with it {white}. "
+            "An attacker who knows less should not do better."
+        )
+    iterative = [o.stage.attack for o in state.outcomes if isinstance(o.stage.attack, PGD | BIM)]
+    sample = state.standing()[:_SAMPLE]
+    if not seen.informative or not iterative or not len(sample):
+        return
+    longest = max(iterative, key=lambda attack: attack.steps)
+
+    def breaks(stage: Stage) -> float:
+        """How many of the sampled images a check takes from the worst case, if that is more than a stray few."""
+        taken = float((state.correct - state.try_attack(stage, keep=False).correct)[sample].sum())
+        return taken if taken >= max(3, 0.02 * len(state.correct)) else 0
+
+    if longest.steps > 1 and (count := breaks(Stage("check: one step", FGSM(longest.draws), sample))):
+        yield (
+            f"Gradient masking: a single step breaks {count:.0f} images that {longest.steps} steps did not. "
+            "The iterative attack is getting stuck."
+        )
+    further = replace(longest, steps=2 * longest.steps)
+    further = replace(further, targets=0, restarts=1) if isinstance(further, PGD) else further
+    if count := breaks(Stage("check: more steps", further, sample)):
+        yield (
+            f"Accuracy is still falling: {further.steps} steps break {count:.0f} images that {longest.steps} did not. "
+            "The attack stopped too early."
+        )
+    context = state.context
+    unbounded = state.restarted(1.0 if context.threat.norm == "linf" else context.images[0].numel() ** 0.5)
+    # From the clean image and in short steps: a random start this far out would break images without any gradient.
+    huge = unbounded.try_attack(Stage("check: huge budget", BIM(50, 0.02, longest.draws), sample)).correct[sample]
+    if huge.sum() >= max(3, 0.1 * len(sample)):
+        yield (
+            f"Gradient masking: with a budget that allows any image at all, a gradient attack still leaves "
+            f"{huge.mean():.0%} of {len(sample)} images right. A working attack would leave about none."
+        )

@@ -1,0 +1,79 @@
+"""A quick look at whether a model's gradient can be trusted."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from neurobust.attacks import Target, Threat, losses
+from neurobust.attacks.context import Context
+from neurobust.attacks.gradient import untargeted
+from neurobust.attacks.isolation import seeded
+
+PROBE_IMAGES = 32
+PROBE_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Measurements at random points within the budget.
+
+    Attributes:
+        zero: Share of images whose gradient is zero or missing.
+        not_finite: Share of images whose gradient holds NaN or infinity.
+        agreement: Median cosine between two independent gradient estimates. 1 for a deterministic model.
+        linearity: Median gain in loss over a short step along the gradient, as a share of the gain it predicts.
+    """
+
+    zero: float
+    not_finite: float
+    agreement: float
+    linearity: float
+
+    @property
+    def missing(self) -> bool:
+        return self.zero > 0.25 or self.not_finite > 0
+
+    @property
+    def noisy(self) -> bool:
+        return not self.missing and self.agreement < 0.3
+
+    @property
+    def misleading(self) -> bool:
+        return not self.missing and not self.noisy and self.linearity < 0.25
+
+    @property
+    def informative(self) -> bool:
+        return not (self.missing or self.noisy or self.misleading)
+
+
+def measure(target: Target, images: Tensor, labels: Tensor, threat: Threat) -> dict[str, float]:
+    """The fields of a Probe."""
+    threat = threat if threat.eps else Threat.parse(threat.norm, None)
+    points, loss = threat.scaled(0.5).random_start(images), untargeted(labels)
+    seed = int(torch.randint(2**31, ()))
+    with seeded(seed, images.device):
+        before, gradient = target.gradient(points, loss, PROBE_DRAWS)
+    second = target.gradient(points, loss, PROBE_DRAWS)[1] if target.random else gradient
+    zero, not_finite = (gradient == 0).flatten(1).all(1), ~gradient.isfinite().flatten(1).all(1)
+    gradient, second = gradient.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    length = min(threat.eps, Threat.parse(threat.norm, None).eps) / 8
+    moved = (points + length * threat.steepest(gradient)).clamp(0, 1)
+    with seeded(seed, images.device):  # the same draws, so that their noise cancels
+        after = target.logits(moved, PROBE_DRAWS)
+    gained = (losses.log_odds(after, labels) - losses.log_odds(before, labels)).mean(0)
+    predicted = (gradient * (moved - points)).flatten(1).sum(1)
+    cosines = F.cosine_similarity(gradient.flatten(1).double(), second.flatten(1).double(), eps=1e-60)
+    return {
+        "zero": zero.float().mean().item(),
+        "not_finite": not_finite.float().mean().item(),
+        "agreement": cosines.median().item(),
+        "linearity": (gained / predicted).nan_to_num(0, 0, 0).median().item(),
+    }
+
+
+def probe(context: Context, name: str = "probe", target: Target | None = None) -> Probe:
+    """Probes the context's model, or a stand-in for it, on the first few images."""
+    sample = context.take(torch.arange(min(len(context.labels), PROBE_IMAGES)))
+    return Probe(**context.work.once(name, lambda: measure(target or context.target, *sample, context.threat)))

@@ -1,0 +1,149 @@
+"""`evaluate`: the one path by which every robustness figure is made."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from neurobust.attacks import Attack, Threat
+from neurobust.attacks.context import Array, attacking
+from neurobust.errors import InputError
+from neurobust.evaluation import identity, masking, summary, sweeps
+from neurobust.evaluation.probe import probe
+from neurobust.evaluation.suites import suite_for
+from neurobust.evaluation.worst_case import WorstCase
+from neurobust.report import FORMAT_VERSION, Report
+from neurobust.settings import arguments_of, at_least, describe
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a report says about the model and the images.
+
+    Attributes:
+        name: The model's name. `neurobust report` averages runs that share it and all their settings, as seeds.
+        data: The name of the data set.
+        split: The part of it that the images come from.
+        class_names: One for each logit.
+        checkpoint: Where the weights came from.
+        training: How they were trained, apart from the seed.
+    """
+
+    name: str | None = None
+    data: str = "unnamed"
+    split: str = "as given"
+    class_names: Sequence[str] | None = None
+    checkpoint: str | None = None
+    training: Mapping[str, Any] | None = None
+
+
+def evaluate(
+    model: nn.Module,
+    images: Array,
+    labels: Array,
+    attacks: str | Mapping[str, Attack] = "audit",
+    norm: str = "linf",
+    eps: float | str | None = None,
+    seed: int = 0,
+    unlabelled: Array | None = None,
+    *,
+    effort: float = 1.0,
+    draws: int = 20,
+    eps_sweep: Sequence[float | str] = (),
+    steps_sweep: Sequence[int] = (),
+    subject: Subject | None = None,
+    batch_size: int | None = None,
+    resume_dir: str | Path | None = None,
+    distributed: bool = False,
+    progress: bool = True,
+) -> Report:
+    """Attacks a model and scores each image's worst case, in float32 and eval mode, on the model's device.
+
+    Args:
+        model: Maps NCHW images in [0, 1] to logits. It may be random. It is left as it was found.
+        images: Floats in [0, 1], NCHW.
+        labels: The class of each image.
+        attacks: `audit`, `pgd`, `autoattack`, `autoattack-rand`, or a dict of attacks.
+        norm: `linf` or `l2`.
+        eps: The budget, such as `8 / 255`. The default is 8/255 for Linf and 0.5 for L2.
+        seed: Fixes every random choice.
+        unlabelled: Images like those under test, to distil a surrogate on. uint8 is fine here.
+        effort: Multiplies the steps and queries of `audit` and `pgd`.
+        draws: Draws of a random model that each image is scored on.
+        eps_sweep: Further budgets at which to run the attacks, for a curve.
+        steps_sweep: Numbers of steps at which to run PGD, for a curve.
+        subject: Names for the report.
+        batch_size: The most images in one pass. The default is 128 on a CPU and 512 on a GPU, fewer if they are large.
+        resume_dir: Keeps finished work here until the end, so that the same call goes on after a kill.
+        distributed: Shares the work among the ranks of torch.distributed. Each must make the same call.
+        progress: Shows progress bars for long stages.
+    """
+    threat, suite, subject = Threat.parse(norm, eps), suite_for(attacks), subject or Subject()
+    budgets = [Threat.parse(norm, budget).eps for budget in eps_sweep]
+    at_least(1, draws=draws, steps_sweep=min(steps_sweep, default=1))
+    at_least(0.001, effort=effort)
+    with attacking(model, images, labels, threat, seed, unlabelled, batch_size, distributed, progress) as context:
+        target, work = context.target, context.work
+        names = [str(name) for name in subject.class_names or range(target.num_classes)]
+        if len(names) != target.num_classes:
+            raise InputError(f"There are {len(names)} class names, but the model has {target.num_classes} classes.")
+        settings = {"threat": threat, "attacks": attacks, "effort": effort, "draws": draws}
+        if resume_dir is not None:
+            inputs = (target.model, identity.behaviour(context), context.images, context.labels, context.pool)
+            rest = (seed, budgets, list(steps_sweep), target.batch_size, work.ranks, work.device.type)
+            key = identity.digest(inputs, settings, rest, version("neurobust"), str(torch.__version__))
+            work.folder = Path(resume_dir).expanduser() / key
+
+        state, seen = WorstCase(context, draws), probe(context)
+
+        def run(state: WorstCase) -> None:
+            for stage in suite(state, seen, effort):
+                state.try_attack(stage)
+
+        run(state)
+        warnings = masking.warnings_for(state, seen, audited=attacks == "audit")
+        curves = {"steps": sweeps.over_steps(state, steps_sweep)}
+        curves["eps"] = sweeps.over_eps(state, budgets, run)
+        work.finish()
+
+        # With no name and no training record, nothing says that other weights are the same model at another seed.
+        family = [subject.name, subject.training] if subject.name or subject.training else target.model
+        record = {
+            "format_version": FORMAT_VERSION,
+            "neurobust_version": version("neurobust"),
+            "name": subject.name or _name_of(model),
+            "group": identity.digest(family, _name_of(model), describe(settings), context.images, context.labels),
+            "model": {
+                "settings": describe(model),
+                "checkpoint": subject.checkpoint,
+                "random": target.random,
+                "averaged_draws": max(arguments_of(part).get("draws", 1) for part in model.modules()),
+            },
+            "data": {"name": subject.data, "split": subject.split, "images": len(context.labels)},
+            "threat": {**asdict(threat), "text": str(threat)},
+            "suite": attacks if isinstance(attacks, str) else "custom",
+            "effort": effort,
+            "seed": seed,
+            "draws": target.draws(draws),
+            "unlabelled": 0 if context.pool is None else len(context.pool),
+            "warnings": warnings,
+            "accuracy": summary.accuracies(state),
+            "attacks": [outcome.row for outcome in state.outcomes],
+            "probe": asdict(seen),
+            "cost": {name: work.spent[name] for name in ("forward", "backward", "seconds")},
+            "curves": curves,
+            "corruptions": [],
+            "per_class": summary.per_class(state, names),
+            "gallery": summary.gallery(state, names),
+        }
+        return Report(record, state.images, context.labels)
+
+
+def _name_of(model: nn.Module) -> str:
+    """The method and its networks, such as `PCnetPurifier (PCnet, CNN)`."""
+    parts = [type(part).__name__ for part in arguments_of(model).values() if isinstance(part, nn.Module)]
+    return type(model).__name__ + (f" ({', '.join(parts)})" if parts else "")

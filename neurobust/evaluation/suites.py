@@ -1,0 +1,87 @@
+"""The named suites. A suite yields one stage at a time, and may look at what the earlier ones left."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+from neurobust.attacks import BPDA, PGD, Adaptive, Attack, AutoAttack, Distilled, Square
+from neurobust.attacks.transfer import objectives_of, straight_through
+from neurobust.errors import InputError
+from neurobust.evaluation.masking import outdone
+from neurobust.evaluation.probe import Probe, probe
+from neurobust.evaluation.worst_case import Stage, WorstCase
+from neurobust.settings import require
+
+Suite = Callable[[WorstCase, Probe, float], Iterator[Stage]]
+
+
+def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
+    """Spends its budget where the probe says, and only on images that still stand."""
+    target = state.context.target
+
+    def scaled(count: float) -> int:
+        return math.ceil(count * effort)
+
+    def on_standing(name: str, attack: Attack, share: float = 1.0, most: int | None = None) -> Iterator[Stage]:
+        left = state.standing()
+        if len(left):
+            yield Stage(name, attack, left[: max(math.ceil(share * len(left)), 16)][:most])
+
+    def draws_for(gradient: Probe) -> int:
+        return 2 if gradient.agreement > 0.95 else 8
+
+    if seen.informative:
+        yield from on_standing("PGD", PGD(scaled(30), draws_for(seen)))
+    elif seen.zero + seen.not_finite < 1:
+        yield from on_standing("PGD", PGD(scaled(10), 4))  # little is expected; it shows what the masking is worth
+
+    objectives = [name for name, _ in objectives_of(state.context.target.model)]
+    for name in objectives:
+        yield from on_standing(f"Adaptive: {name}", Adaptive(name, PGD(scaled(40), 4, targets=2)))
+    if objectives or not seen.informative:
+        through = probe(state.context, "probe of BPDA", straight_through(target))
+        if not (through.missing or through.noisy):
+            yield from on_standing("BPDA", BPDA(PGD(scaled(40), draws_for(through), targets=2)))
+
+    if seen.informative:
+        yield from on_standing("Targeted PGD", PGD(scaled(20), draws_for(seen), targets=3))
+        yield from on_standing("Long targeted PGD, nearest", PGD(scaled(100), draws_for(seen), targets=5), 1 / 8)
+
+    def distil() -> Iterator[Stage]:
+        queries = min(max(250 * len(state.standing()), 10_000), 400_000)
+        yield from on_standing("Distilled surrogate", Distilled(scaled(queries)))
+
+    if seen.noisy:
+        # Queries of a chaotic model tell little, so Square must show on a few images that it earns more.
+        yield from distil()
+        before = state.correct
+        yield from on_standing("Square, nearest", Square(scaled(150)), most=16)
+        if len(state.standing()) and (before - state.correct).sum() > 4:
+            yield from on_standing("Square", Square(scaled(1000)))
+        return
+    share = 1 / 8 if seen.informative else 1
+    yield from on_standing("Square", Square(scaled(300)))
+    yield from on_standing("Long Square, nearest", Square(scaled(5000)), 1 if outdone(state) else share)
+    if target.random or not seen.informative or outdone(state):
+        yield from distil()
+
+
+def _fixed(attacks: Mapping[str, Attack]) -> Suite:
+    return lambda state, seen, effort: (Stage(name, attack) for name, attack in attacks.items())
+
+
+SUITES: dict[str, Suite] = {
+    "audit": audit,
+    "pgd": lambda state, seen, effort: iter([Stage("PGD", PGD(steps=math.ceil(20 * effort)))]),
+    "autoattack": _fixed({"AutoAttack": AutoAttack("standard")}),
+    "autoattack-rand": _fixed({"AutoAttack-rand": AutoAttack("rand")}),
+}
+
+
+def suite_for(attacks: str | Mapping[str, Attack]) -> Suite:
+    """The suite of that name, or one that runs each given attack on every image."""
+    if isinstance(attacks, Mapping):
+        require(Attack, **attacks)
+        return _fixed(attacks)
+    if not isinstance(attacks, str) or attacks not in SUITES:
+        raise InputError(f"attacks must be a dict of attacks or one of {', '.join(SUITES)}, not {attacks!r}.")
+    return SUITES[attacks]

@@ -1,0 +1,34 @@
+"""Silences the notices of Lightning that do not apply to neurobust's own runs."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_HARMLESS = (
+    ".*does not have many workers",  # batches are sliced from one tensor; worker processes would only slow that
+    ".*args parameter is intended to run from within Python",
+    ".*Checkpoint directory .* exists and is not empty",  # the run's own new folder
+    ".*The dirpath has changed from",  # a resumed run gets a new folder
+    ".*smaller than the logging interval",
+    r".*module\(s\) in eval mode at the start of training",  # a purifier's classifier
+    ".*Be aware that when using `ckpt_path`",
+    ".*LeafSpec",
+)
+
+
+def _is_no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip:" not in record.getMessage()
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    with warnings.catch_warnings():
+        for pattern in _HARMLESS:
+            warnings.filterwarnings("ignore", pattern)
+        logger.addFilter(_is_no_advertisement)
+        try:
+            yield
+        finally:
+            logger.removeFilter(_is_no_advertisement)

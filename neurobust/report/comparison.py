@@ -1,0 +1,55 @@
+"""Many runs in one table, with mean and deviation over seeds."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from neurobust.errors import InputError
+from neurobust.outputs import replacing
+from neurobust.report import page, tables
+from neurobust.report.record import Report
+
+
+class Comparison:
+    """Reports side by side. Those that differ only in their seeds share a row."""
+
+    def __init__(self, reports: Sequence[Report]) -> None:
+        groups: dict[str, list[tables.Record]] = {}
+        for report in reports:
+            corruptions = [(row["kind"], row["severity"], row["images"]) for row in report.corruptions]
+            groups.setdefault(f"{report.record['group']}{corruptions}", []).append(report.record)
+        self.records = [record for runs in groups.values() for record in runs]
+        self.rows = tables.comparison(list(groups.values()))
+        # Rows that would look alike differ in some setting, so number them as their sections on the page are.
+        names = [row["model"] for row in self.rows]
+        for number, row in enumerate(self.rows, 1):
+            if names.count(row["model"]) > 1:
+                row["model"] = f"{row['model']} [{number}]"
+        self.titles = [str(row["model"]) for row, runs in zip(self.rows, groups.values(), strict=True) for _ in runs]
+
+    @classmethod
+    def find(cls, paths: Iterable[str | Path]) -> "Comparison":
+        """Reads each given `report.json`, and every one under each given folder, once."""
+        files: dict[Path, None] = {}
+        for path in (Path(path).expanduser().resolve() for path in paths):
+            found = [path] if path.is_file() else sorted(path.rglob("report.json"))
+            if not found:
+                raise InputError(f"There is no report.json in {path}. `neurobust validate` writes one.")
+            files.update(dict.fromkeys(found))
+        return cls([Report.load(file) for file in files])
+
+    def __repr__(self) -> str:
+        return tables.as_text(self.rows)
+
+    def save(self, folder: str | Path) -> Path:
+        """Writes `report.html`, `table.md`, `table.csv` and `table.tex` there, and returns the path of the page."""
+        folder = Path(folder).expanduser()
+        texts = {
+            "report.html": page.render(self.records, self.rows, self.titles),
+            "table.md": tables.as_markdown(self.rows),
+            "table.csv": tables.as_csv(self.rows),
+            "table.tex": tables.as_latex(self.rows),
+        }
+        for name, text in texts.items():
+            with replacing(folder / name) as file:
+                file.write(text.encode())
+        return folder / "report.html"

@@ -1,0 +1,29 @@
+"""The self-contained HTML page."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from neurobust.report import tables
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("neurobust.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters.update(
+        interval=tables.percent,
+        percent="{:.1%}".format,
+        count="{:,}".format,
+        yaml=lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True),
+        corruption_mean=tables.corruption_mean,
+    )
+    return environment.get_template("page.html")
+
+
+def render(records: Sequence[tables.Record], rows: Sequence[tables.Row] = (), titles: Sequence[str] = ()) -> str:
+    """A section for each record, after the comparison table if there is one."""
+    return _template().render(records=records, rows=rows, titles=titles or [record["name"] for record in records])

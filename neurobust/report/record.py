@@ -1,0 +1,90 @@
+"""The result of one evaluation."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from torch import Tensor
+
+from neurobust.errors import InputError
+from neurobust.outputs import replacing
+from neurobust.report import page, tables
+
+FORMAT_VERSION = 1
+
+
+@dataclass(repr=False, eq=False)
+class Report:
+    """An evaluation's figures, as fractions.
+
+    Attributes:
+        record: Everything in `report.json`. Pages and tables are made from it alone.
+        adversarial: Each image's worst case, on the CPU: the images behind `robust_accuracy`.
+        labels: Their true classes.
+    """
+
+    record: dict[str, Any]
+    adversarial: Tensor | None = None
+    labels: Tensor | None = None
+
+    @property
+    def clean_accuracy(self) -> float:
+        """For a random model, the expected accuracy of one draw."""
+        return self.record["accuracy"]["expected"]["clean"]["value"]
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The same on each image's worst case over all attacks. It is an upper bound."""
+        return self.record["accuracy"]["expected"]["robust"]["value"]
+
+    @property
+    def warnings(self) -> list[str]:
+        """Signs of gradient masking. Empty when nothing is suspect."""
+        return self.record["warnings"]
+
+    @property
+    def corruptions(self) -> list[dict[str, Any]]:
+        """Rows from `neurobust.evaluation.corruption_accuracy`."""
+        return self.record["corruptions"]
+
+    @corruptions.setter
+    def corruptions(self, rows: list[dict[str, Any]]) -> None:
+        self.record["corruptions"] = rows
+
+    def __repr__(self) -> str:
+        return tables.summary(self.record)
+
+    def save(self, folder: str | Path) -> Path:
+        """Writes `report.json`, `report.html` and `adversarial.npz` there, in place of any earlier ones.
+
+        Returns:
+            The path of the page.
+        """
+        folder = Path(folder).expanduser()
+        texts = {"report.json": json.dumps(self.record, indent=1), "report.html": page.render([self.record])}
+        for name, text in texts.items():
+            with replacing(folder / name) as file:
+                file.write(text.encode())
+        if self.adversarial is not None and self.labels is not None:
+            with replacing(folder / "adversarial.npz") as file:
+                np.savez(file, test_x=self.adversarial.numpy(), test_y=self.labels.numpy())
+        return folder / "report.html"
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Report":
+        """Reads a `report.json`, or the one in a folder. The images stay in `adversarial.npz`."""
+        path = Path(path).expanduser()
+        path = path / "report.json" if path.is_dir() else path
+        try:
+            record = json.loads(path.read_bytes())
+            if record["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{path} has report format {record['format_version']}. Upgrade neurobust to read it.")
+            page.render([record]), tables.comparison([[record]])  # both fail on a missing or mistyped field
+        except InputError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, TemplateError) as error:
+            raise InputError(f"{path} is not a whole neurobust report: {type(error).__name__}: {error}") from error
+        return cls(record)

@@ -1,0 +1,123 @@
+"""Tables made from records, and their text formats. Users' names stay text in each."""
+
+import csv
+import io
+import re
+import statistics
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+Record = Mapping[str, Any]
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+_LATEX |= {char: "\\" + char for char in "&%$#_{}"}
+
+
+class Spread(NamedTuple):
+    """A mean over runs, in percent, and the sample standard deviation if there are several."""
+
+    mean: float
+    deviation: float | None
+
+    def __str__(self) -> str:
+        return f"{self.mean:.1f}" + ("" if self.deviation is None else f" ± {self.deviation:.1f}")
+
+
+Row = dict[str, str | int | Spread | None]
+
+
+def percent(estimate: Mapping[str, float]) -> str:
+    return f"{estimate['value']:.1%} ({100 * estimate['low']:.1f} to {100 * estimate['high']:.1f})"
+
+
+def corruption_mean(record: Record) -> float:
+    """Each kind and severity counts the same."""
+    return statistics.fmean(row["accuracy"]["value"] for row in record["corruptions"])
+
+
+def _spread(values: Sequence[float]) -> Spread:
+    return Spread(100 * statistics.fmean(values), 100 * statistics.stdev(values) if len(values) > 1 else None)
+
+
+def comparison(groups: Sequence[Sequence[Record]]) -> list[Row]:
+    """One row for each group of runs. A figure that was not measured is None."""
+    rows: list[Row] = []
+    for runs in groups:
+        first, figures = runs[0], [run["accuracy"]["expected"] for run in runs]
+        attacked = bool(first["attacks"]) or first["suite"] != "custom"
+        corrupted = [corruption_mean(run) for run in runs if run["corruptions"]]
+        rows.append(
+            {
+                "model": first["name"],
+                "data": f"{first['data']['name']}, {first['data']['split']}",
+                "images": first["data"]["images"],
+                "threat": first["threat"]["text"] if attacked else None,
+                "attacks": first["suite"] if attacked else None,
+                "runs": len(runs),
+                "clean %": _spread([each["clean"]["value"] for each in figures]),
+                "robust %": _spread([each["robust"]["value"] for each in figures]) if attacked else None,
+                "corrupted %": _spread(corrupted) if corrupted else None,
+                "warnings": sum(len(run["warnings"]) for run in runs),
+            }
+        )
+    return [{key: row[key] for key in row if any(other[key] is not None for other in rows)} for row in rows]
+
+
+def _cells(rows: Sequence[Row]) -> list[list[str]]:
+    """The header and the rows as text on one line, without control characters."""
+    lines = [list(rows[0]), *(row.values() for row in rows)]
+    return [[re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", "" if v is None else str(v)) for v in line] for line in lines]
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    cells = _cells(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def as_markdown(rows: Sequence[Row]) -> str:
+    cells = [[re.sub(r"[\\`*_\[\]<>|&~$!:@]", r"\\\g<0>", cell) for cell in line] for line in _cells(rows)]
+    cells.insert(1, ["---"] * len(cells[0]))
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def as_latex(rows: Sequence[Row]) -> str:
+    lines = [" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in line) + r" \\" for line in _cells(rows)]
+    start = r"\begin{tabular}{" + "l" * len(rows[0]) + "}"
+    return "\n".join([start, r"\hline", lines[0], r"\hline", *lines[1:], r"\hline", r"\end{tabular}", ""])
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    """Means and deviations get a column each. A name that a spreadsheet would run gets an apostrophe in front."""
+    flat = []
+    for row in rows:
+        cells: dict[str, Any] = {}
+        for key, value in row.items():
+            if key.endswith("%"):
+                cells[key], cells[f"{key} deviation"] = value if isinstance(value, Spread) else (None, None)
+            else:
+                cells[key] = re.sub(r"^(?=\s*[=+\-@])", "'", value) if isinstance(value, str) else value
+        flat.append(cells)
+    file = io.StringIO()
+    csv.writer(file).writerows(_cells(flat))
+    return file.getvalue()
+
+
+def summary(record: Record) -> str:
+    """One evaluation, for a terminal."""
+    figures = record["accuracy"]["expected"]
+    lines = [("clean", percent(figures["clean"]))]
+    for attack in record["attacks"]:
+        logged = attack["logged_accuracy"]
+        suffix = "" if logged is None else f" re-scored; its own log says {logged:.1%}"
+        lines.append((attack["name"], percent(attack["accuracy"]) + suffix))
+    if record["attacks"]:
+        lines.append(("robust: the worst case", percent(figures["robust"])))
+    if record["corruptions"]:
+        lines.append(("mean over corruptions", f"{corruption_mean(record):.1%}"))
+    data = record["data"]
+    title = f"{record['name']}, {record['threat']['text']}"
+    table = as_text([{title: name, f"{data['images']} images, {data['split']}": figure} for name, figure in lines])
+    return "\n\n".join([table, *(textwrap.fill(f"WARNING: {warning}", 100) for warning in record["warnings"])])
