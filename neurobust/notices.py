@@ -17,18 +17,19 @@ _HARMLESS = (
 )
 
 
-def _is_no_advertisement(record: logging.LogRecord) -> bool:
-    return "Tip:" not in record.getMessage()
-
-
 @contextmanager
-def quiet_lightning() -> Iterator[None]:
+def quiet_lightning(level: int = logging.INFO) -> Iterator[None]:
+    """Also drops what Lightning logs below `level`."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return record.levelno >= level and "Tip:" not in record.getMessage()
+
     logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     with warnings.catch_warnings():
         for pattern in _HARMLESS:
             warnings.filterwarnings("ignore", pattern)
-        logger.addFilter(_is_no_advertisement)
+        logger.addFilter(keep)
         try:
             yield
         finally:
-            logger.removeFilter(_is_no_advertisement)
+            logger.removeFilter(keep)

@@ -60,27 +60,28 @@ class PGD(Attack):
     def search(self, guide: Target, judge: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         """Climbs on `guide`, and keeps for each image the run that does most harm to `judge`."""
         sizes = falling_steps(self.steps, 1.0) if self.step_size is None else [self.step_size] * self.steps
-        aims: list[Tensor | None] = [None]
+        aims = labels[None]  # unused unless there are targets
         if self.targets:
-            aims = list(losses.rivals(judge.logits(images, self.draws).mean(0), labels).T[: self.targets])
-        runs = aims * self.restarts
+            aims = losses.rivals(judge.logits(images, self.draws).mean(0), labels).T[: self.targets]
+        runs = aims.repeat(self.restarts, 1)
         # A stand-in is climbed to the end, since its confidence is what carries over.
-        enough = judge.clearance(images, labels) if guide is judge or len(runs) > 1 else None
-        best, best_margin = images.clone(), torch.full_like(labels, -math.inf, dtype=images.dtype)
-        for aim in runs:
-            (todo,) = torch.where(best_margin <= (math.inf if enough is None else enough))
-            if not len(todo):
-                break
-            x, y = images[todo], labels[todo]
-            loss = untargeted(y, self.loss) if aim is None else targeted(y, aim[todo])
-            stop = enough[todo] if enough is not None and guide is judge else None
-            found, margin = ascend(
-                guide, x, y, threat, loss, threat.random_start(x), sizes, self.draws, self.momentum, stop
-            )
-            if guide is not judge and len(runs) > 1:
+        direct, choosing = guide is judge, guide is not judge and len(runs) > 1
+        enough = judge.clearance(images, labels) if direct or choosing else torch.zeros_like(images[:, 0, 0, 0])
+        best, best_margin = images.clone(), torch.full_like(enough, -math.inf)
+        while len(runs) and len(todo := torch.where(best_margin <= enough)[0]):
+            together = max(guide.batch_size // (len(todo) * guide.draws(self.draws)), 1)  # runs that fill one batch
+            now, runs = runs[:together, todo], runs[together:]
+            each = todo.repeat(len(now))
+            x, y, stop = images[each], labels[each], enough[each] if direct else None
+            loss = targeted(y, now.flatten()) if self.targets else untargeted(y, self.loss)
+            start = threat.random_start(x)
+            found, margin = ascend(guide, x, y, threat, loss, start, sizes, self.draws, self.momentum, stop)
+            if choosing:
                 margin = losses.margin(judge.logits(found, self.draws), y).mean(0).nan_to_num(math.inf)
-            better = margin >= best_margin[todo]
-            best[todo[better]], best_margin[todo[better]] = found[better], margin[better]
+            margin, run = margin.view_as(now).max(0)
+            (better,) = torch.where(margin >= best_margin[todo])
+            best[todo[better]] = found.unflatten(0, now.shape)[run[better], better]
+            best_margin[todo[better]] = margin[better]
         return best
 
 

@@ -47,31 +47,34 @@ class Square(Attack):
         enough, found = target.clearance(images, labels), images.clone()
         active, change = torch.arange(len(images), device=images.device), start(images, threat.eps)
 
-        def margin_at(change: Tensor) -> Tensor:
-            logits = target.logits((images + change).clamp_(0, 1), self.draws)
-            return losses.margin(logits, labels).mean(0).nan_to_num(math.inf)
+        def margins_at(changes: Tensor) -> Tensor:
+            logits = target.logits((images + changes).clamp_(0, 1).flatten(0, 1), self.draws)
+            return losses.margin(logits.unflatten(1, (len(changes), -1)), labels).mean(0).nan_to_num(math.inf)
 
-        margin = margin_at(change)
-        for query in range(self.queries):
+        margin, asked = margins_at(change[None])[0], 0
+        while asked < self.queries:
             if not (going := margin <= enough).all():
                 found[active] = images + change
                 active, images, labels = active[going], images[going], labels[going]
                 change, margin, enough = change[going], margin[going], enough[going]
                 if not len(active):
                     break
-            area = self.area / 2 ** sum(query > share * self.queries for share in _HALVINGS)
+            area = self.area / 2 ** sum(asked > share * self.queries for share in _HALVINGS)
             side = min(max(round(math.sqrt(area * height * width)), 1), height, width)
-            proposal = propose(images, change, side, threat.eps)
+            # A few images leave the batch mostly empty, and few squares are kept, so try several at once.
+            tries = 1 if target.random else min(max(target.batch_size // len(active), 1), 4, self.queries - asked)
+            proposals = torch.stack([propose(images, change, side, threat.eps) for _ in range(tries)])
+            asked += tries
             if target.random:
                 seed = int(torch.randint(2**31, ()))
                 with seeded(seed, images.device):
-                    margin = margin_at(change)
+                    margin = margins_at(change[None])[0]
                 with seeded(seed, images.device):
-                    proposed = margin_at(proposal)
+                    proposed, chosen = margins_at(proposals).max(0)
             else:
-                proposed = margin_at(proposal)
-            better = proposed > margin
-            change[better], margin = proposal[better], torch.maximum(margin, proposed)
+                proposed, chosen = margins_at(proposals).max(0)
+            (better,) = torch.where(proposed > margin)
+            change[better], margin = proposals[chosen[better], better], torch.maximum(margin, proposed)
         found[active] = images + change
         return found
 

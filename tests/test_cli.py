@@ -1,0 +1,233 @@
+import json
+import os
+import subprocess
+import sys
+
+import miniature
+import numpy as np
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+import neurobust
+from neurobust.configs import presets
+
+TINY_AKORN = ["--model.network.channels", 2, "--model.network.layers", 2, "--model.network.steps", 1]
+QUICK = ["-c", "eval/pgd", "--robustness.effort", 0.1, "--robustness.images", 2]
+
+
+@pytest.fixture
+def fit(cli, data_root):
+    def run(preset, *words):
+        return cli(
+            "fit", "-c", preset, "--data.root", data_root, "--data.batch_size", 8, "--trainer.max_epochs", 1, *words
+        )
+
+    return run
+
+
+def record_of(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def printed_config(cli, capsys, *words):
+    with pytest.raises(SystemExit) as stopped:
+        cli(*words, "--print_config")
+    assert stopped.value.code == 0
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("preset", [name for name in presets() if name.startswith(("baseline/", "pc/"))])
+def test_each_baseline_and_purifier_preset_trains_and_validates(preset, fit, cli):
+    run = fit(preset)
+    assert {"last.ckpt", "best.ckpt", "config.yaml"} <= {path.name for path in run.iterdir()}
+    record = record_of(cli("validate", "--ckpt_path", run / "best.ckpt", *QUICK))
+    assert record["data"]["split"] == "test"
+    assert record["threat"]["text"] == ("Linf 0.1" if "mnist" in preset else "Linf 8/255")
+
+
+@pytest.mark.parametrize("preset", [name for name in presets() if name.startswith("eval/")])
+def test_each_evaluation_preset_writes_a_report(preset, fit, cli):
+    data = ["--data", "CIFAR100"] if "100" in preset else []
+    run = fit("baseline/fc-cifar10", "--model.network.hidden", "[4]", *data)
+    folder = cli("validate", "--ckpt_path", run / "last.ckpt", "-c", preset, "--robustness.effort", 0.05)
+    record, wanted = record_of(folder), yaml.safe_load(presets()[preset].read_text())["robustness"]
+    assert record["suite"] == (wanted.get("attacks", "audit") or "custom")
+    assert len(record["corruptions"]) == (75 if "corruptions" in wanted else 0)
+    assert len(record["curves"]["eps"]) == (5 if "eps_sweep" in wanted else 0)
+    assert (folder / "report.html").stat().st_size > 1000
+
+
+def test_opl_runs_from_pretraining_to_a_report(fit, cli):
+    pretrained = fit("opl/pretrain-cifar10", "-c", "opl/small", *TINY_AKORN, "--model.projection_dim", 8) / "last.ckpt"
+    assert not (cli("validate", "--ckpt_path", pretrained) / "report.json").exists()
+    assert "Fine-tune it first" in cli.fails("validate", "--ckpt_path", pretrained, "-c", "eval/pgd")
+    start = ["opl/finetune-cifar10", *TINY_AKORN, "--model.pretrained", pretrained]
+    run = fit(*start, *QUICK, "--trainer.max_epochs", 2, "--monitor", "val/robust_accuracy")
+    assert len(EventAccumulator(str(run)).Reload().Scalars("val/robust_accuracy")) == 2
+
+    other = ["fit", "-c", run / "config.yaml"]
+    assert "channels = 2, not 4" in cli.fails(*other, "--model.network.channels", 4)
+    assert "steps = 1, not 2" in cli.fails(*other, "--model.network.steps", 2)
+    assert "needs an XPhiNetPretrain" in cli.fails(*other, "--model.pretrained", run / "last.ckpt")
+    pretrained.unlink()
+    record = record_of(cli("validate", "--ckpt_path", run / "best.ckpt", *QUICK, "--model.network.draws", 2))
+    assert (record["model"]["random"], record["model"]["averaged_draws"]) == (True, 2)
+
+
+def test_flags_beat_presets_and_presets_beat_the_checkpoint(fit, cli, capsys, tmp_path):
+    checkpoint = fit("baseline/cnn-mnist", "--model.learning_rate", 0.5, "--model.augmentation.shift", 2) / "last.ckpt"
+    (tmp_path / "own.yaml").write_text("model: {init_args: {weight_decay: 0.1}}\ndata: {init_args: {batch_size: 3}}")
+    words = ["validate", "--data.batch_size=5", "-c", "own.yaml", f"--ckpt_path={checkpoint}"]
+    config = printed_config(cli, capsys, *words)
+    model, data = config["model"]["init_args"], config["data"]["init_args"]
+    assert (model["learning_rate"], model["augmentation"]["shift"], model["weight_decay"]) == (0.5, 2, 0.1)
+    assert data["batch_size"] == 5
+
+
+def test_a_config_saved_on_windows_means_the_same(cli, capsys, tmp_path):
+    text = "model:\n  init_args:\n    learning_rate: 1e-4\nrobustness:\n  norm: Linf\n  eps: 8/255\n"
+    (tmp_path / "own.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    config = printed_config(cli, capsys, "fit", "-c", "baseline/cnn-mnist", "-c", "own.yaml")
+    assert (config["model"]["init_args"]["learning_rate"], config["robustness"]["eps"]) == (1e-4, "8/255")
+
+
+def test_attacks_in_yaml_take_dotted_overrides(fit, cli, tmp_path):
+    checkpoint = fit("baseline/fc-mnist") / "last.ckpt"
+    attacks = {
+        "mine": {"class_path": "neurobust.attacks.PGD", "init_args": {"steps": 3, "restarts": 2}},
+        "other": {"class_path": "Transfer", "init_args": {"source": str(checkpoint)}},
+    }
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump({"robustness": {"attacks": attacks}}))
+    folder = cli("validate", "--ckpt_path", checkpoint, "-c", "own.yaml", "--robustness.attacks.mine.steps", 2)
+    mine, other = record_of(folder)["attacks"]
+    assert (mine["settings"]["init_args"]["steps"], mine["settings"]["init_args"]["restarts"]) == (2, 2)
+    assert other["access"] == "transfer"
+
+
+def test_a_purifier_stands_alone_and_a_classifier_given_later_wins(fit, cli):
+    first, second = (fit("baseline/cnn-mnist", "--seed_everything", seed) / "last.ckpt" for seed in (1, 2))
+    purifier = fit("pc/mnist", "--model.classifier", first) / "last.ckpt"
+    assert_close(neurobust.load(purifier).classifier.state_dict(), neurobust.load(first).network.state_dict())
+    first.unlink()
+    assert record_of(cli("validate", "--ckpt_path", purifier, *QUICK))["name"] == "PCnetPurifier (PCnet, CNN)"
+    resumed = cli("fit", "--ckpt_path", purifier, "--model.classifier", second, "--trainer.max_epochs", 2)
+    expected = neurobust.load(second).network.state_dict()
+    assert_close(neurobust.load(resumed / "last.ckpt").classifier.state_dict(), expected)
+    assert_close(neurobust.load(purifier, classifier=second).classifier.state_dict(), expected)
+
+
+def test_a_resumed_fit_keeps_its_trainer_settings_and_the_first_run(fit, cli):
+    first = fit("baseline/fc-mnist", "--trainer.gradient_clip_val", 0.5, "--data.held_out", 0)
+    before = {path: path.read_bytes() for path in first.iterdir()}
+    second = cli("fit", "--ckpt_path", first / "last.ckpt", "--trainer.max_epochs", 2)
+    assert yaml.safe_load((second / "config.yaml").read_text())["trainer"]["gradient_clip_val"] == 0.5
+    assert torch.load(second / "last.ckpt")["global_step"] == 10
+    assert {path: path.read_bytes() for path in first.iterdir()} == before
+
+
+def test_a_saved_config_repeats_the_run(fit, cli):
+    first = fit("baseline/cnn-mnist", "--model.augmentation.shift", 2)
+    second = cli("fit", "-c", first / "config.yaml")
+    assert_close(*(neurobust.load(run / "last.ckpt").state_dict() for run in (first, second)), rtol=0, atol=0)
+
+
+def test_networks_take_their_shape_from_a_users_data(cli, tmp_path):
+    np.savez(tmp_path / "own.npz", train_x=miniature.pixels(20, 9, 13, 2), train_y=np.arange(20) % 3)
+    own = ["--data", "Npz", "--data.root", "own.npz", "--trainer.max_epochs", 1]
+    for preset, more in (("baseline/cnn-mnist", []), ("pc/mnist", []), ("opl/finetune-cifar10", TINY_AKORN)):
+        model = neurobust.load(cli("fit", "-c", preset, *own, *more) / "last.ckpt")
+        assert model(torch.rand(4, 2, 9, 13)).shape == (4, 3)
+    assert "needs 3" in cli.fails("fit", "-c", "baseline/cnn-mnist", *own, "--model.network.num_classes", 7)
+
+
+def test_a_users_class_is_instantiated_only_when_they_name_it(fit, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "my_net.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Sequential):\n"
+        "    def __init__(self, width: int = 3):\n"
+        "        super().__init__(nn.Flatten(), nn.Linear(784, width), nn.Linear(width, 10))\n"
+    )
+    checkpoint = fit("baseline/fc-mnist", "--model.network", "my_net.Net", "--model.network.width", 5) / "last.ckpt"
+    assert "--trust my_net.Net" in cli.fails("validate", "--ckpt_path", checkpoint)
+    assert record_of(cli("validate", "--ckpt_path", checkpoint, "--trust", "my_net.Net", *QUICK))["data"]["images"] == 2
+    assert neurobust.load(checkpoint, trust=["my_net.Net"]).network[1].out_features == 5
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        {"class_path": "os.mkdir", "init_args": {"path": "ran"}},
+        {"class_path": "neurobust.checkpoints.Path", "init_args": {}},
+        {"class_path": "neurobust.outputs.new_folder", "init_args": {"wanted": "ran"}},
+        "some_module.Net",
+    ],
+)
+def test_a_checkpoint_cannot_name_code_to_run(network, fit, cli, tmp_path):
+    saved = torch.load(fit("baseline/fc-mnist") / "last.ckpt")
+    saved["neurobust"]["model"]["init_args"]["network"] = network
+    torch.save(saved, tmp_path / "edited.ckpt")
+    message = cli.fails("validate", "--ckpt_path", "edited.ckpt")
+    assert "not one of neurobust's models" in message or "must be of type Module" in message
+
+
+def test_bad_checkpoints_are_named(fit, cli, tmp_path):
+    good = fit("baseline/fc-mnist") / "last.ckpt"
+    (tmp_path / "cut.ckpt").write_bytes(good.read_bytes()[:2000])
+    torch.save({"weight": torch.ones(1)}, tmp_path / "foreign.ckpt")
+    newer = torch.load(good)
+    newer["neurobust"]["format_version"] += 1
+    torch.save(newer, tmp_path / "newer.ckpt")
+    for name, cause in (("cut", "truncated"), ("foreign", "not saved by neurobust"), ("newer", "Upgrade")):
+        message = cli.fails("validate", "--ckpt_path", f"{name}.ckpt")
+        assert f"{name}.ckpt" in message and cause in message
+    assert "does not fit this model" in cli.fails("validate", "--ckpt_path", good, "--model.network.hidden", "[3]")
+    assert "the data needs [3, 32, 32]" in cli.fails("validate", "--ckpt_path", good, "--data", "CIFAR10")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("fit -c baseline/cnn-mnst", "Did you mean baseline/cnn-mnist?"),
+        ("fit -c baseline/cnn-mnist --trainer.max_epoch_s 1", "max_epoch_s"),
+        ("fit -c baseline/cnn-mnist --model.learnin_rate 1", "learnin_rate"),
+        ("fit -c baseline/cnn-mnist --model.learning_rate -1", "learning_rate must be at least 0"),
+        ("fit -c baseline/cnn-mnist --robustness.eps 8", "Did you mean 8/255?"),
+        ("fit -c baseline/cnn-mnist --robustness.attacks pdg", "one of audit"),
+        ("fit -c baseline/cnn-mnist --trainer.accelerator gpus", "gpus"),
+        ("fit -c baseline/cnn-mnist --monitor val/acuracy", "val/acuracy"),
+        ("fit -c baseline/cnn-mnist -c eval/pgd --data.held_out 0", "needs validation images"),
+        ("fit -c baseline/cnn-mnist --data.root nowhere", "train-images-idx3-ubyte.gz"),
+        ("fit -c baseline/cnn-mnist --data ImageFolder --data.root nowhere", "There is no folder at"),
+        ("fit -c pc/mnist --model.classifier none.ckpt", "no checkpoint file at none.ckpt"),
+        ("fit -c opl/finetune-cifar10 -c opl/small --model.pretrained none.ckpt", "no checkpoint file at none.ckpt"),
+        ("validate --ckpt_path none.ckpt", "no checkpoint file at none.ckpt"),
+        ("validate -c baseline/cnn-mnist", "needs --ckpt_path"),
+    ],
+)
+def test_a_mistake_ends_in_one_message_and_writes_nothing(words, message, cli, data_root, tmp_path):
+    (tmp_path / "data").symlink_to(data_root)
+    assert message in cli.fails(*words.split())
+
+
+def test_101_images_on_two_ranks_count_as_101(cli, digits, tmp_path):
+    images, labels = digits.test.images[:101], digits.test.labels[:101]
+    np.savez(tmp_path / "own.npz", train_x=images[:60], train_y=labels[:60], test_x=images, test_y=labels)
+
+    def on_two_ranks(*words):
+        ranks = ["--trainer.accelerator", "cpu", "--trainer.devices", 2, "--trainer.strategy", "ddp"]
+        command = [sys.executable, "-m", "neurobust", *map(str, [*words, *ranks])]
+        subprocess.run(command, check=True, timeout=240, env={**os.environ, "OMP_NUM_THREADS": "1"})
+
+    data = ["--data", "Npz", "--data.root", "own.npz", "--data.batch_size", 10]
+    on_two_ranks("fit", "-c", "pc/mnist", *data, "--trainer.max_epochs", 1, *QUICK, "--robustness.images", 5)
+    (checkpoint,) = tmp_path.glob("runs/*/last.ckpt")
+    on_two_ranks("validate", "--ckpt_path", checkpoint, "-c", "eval/pgd", "--robustness.effort", 0.1)
+    (folder,) = tmp_path.glob("runs/*validate*")
+    record, accuracy = record_of(folder), (neurobust.load(checkpoint)(images / 255).argmax(1) == labels).sum() / 101
+    assert record["data"]["images"] == record["attacks"][0]["images"] == 101
+    assert record["accuracy"]["expected"]["clean"]["value"] == pytest.approx(accuracy)
+    assert EventAccumulator(str(folder)).Reload().Scalars("val/accuracy")[0].value == pytest.approx(accuracy)

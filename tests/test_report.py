@@ -1,0 +1,95 @@
+import csv
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from miniature import Linear
+
+from neurobust import InputError, Report, evaluate
+from neurobust.evaluation import Subject
+from neurobust.report import Comparison
+
+NASTY = "=1+1 <b>bold</b> | & _x_ \\input{y} 5%"
+
+
+def run(seed=0, name="linear", eps=0.02, **settings):
+    torch.manual_seed(0)
+    problem = Linear().problem(30)
+    torch.manual_seed(seed)
+    subject = Subject(name, class_names=[NASTY, "plain"])
+    return evaluate(Linear(noise=0.01), *problem, "pgd", eps=eps, subject=subject, **settings)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.tags, self.links = [], set(), []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text.append(data)
+
+
+def test_a_saved_report_opens_whole(tmp_path):
+    report = run(eps_sweep=[0.01])
+    report.save(tmp_path / "first")
+    loaded = Report.load(tmp_path / "first")
+    assert loaded.record == report.record
+    assert loaded.save(tmp_path / "second").read_bytes() == (tmp_path / "first" / "report.html").read_bytes()
+
+
+def test_the_page_needs_no_other_file_leads_with_the_verdict_and_keeps_names_as_text(tmp_path):
+    report = run(name=NASTY, eps_sweep=[0.01])
+    report.warnings.append("A warning.")
+    page = Page(report.save(tmp_path))
+    assert page.links and all(link.startswith("data:image/png") for link in page.links)
+    assert "svg" in page.tags and not page.tags & {"script", "link"}
+    assert NASTY in page.text and "bold" not in page.text
+    order = [f"{report.robust_accuracy:.1%}", "A warning.", "Attacks", "Decision rules", "Curves", "Classes"]
+    assert sorted(order, key=page.text.index) == order
+
+
+def test_seeds_share_a_row_and_other_settings_do_not(cli, tmp_path):
+    reports = [run(0, NASTY), run(1, NASTY), run(2, NASTY), run(0, "other"), run(0, "other", eps=0.01)]
+    for number, report in enumerate(reports):
+        report.save(tmp_path / "runs" / str(number))
+    cli("report", "runs", "runs/0")
+    folder = tmp_path / "runs" / "comparison"
+    with (folder / "table.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    robust = 100 * torch.tensor([report.robust_accuracy for report in reports[:3]])
+    assert [(row["model"], row["runs"]) for row in rows] == [("'" + NASTY, "3"), ("other [2]", "1"), ("other [3]", "1")]
+    assert (float(rows[0]["robust %"]), float(rows[0]["robust % deviation"])) == pytest.approx(
+        (robust.mean(), robust.std())
+    )
+    assert f"{robust.mean():.1f} ± {robust.std():.1f}" in cli.output
+    markdown, latex = ((folder / name).read_text(encoding="utf-8") for name in ("table.md", "table.tex"))
+    assert len({len(re.findall(r"(?<!\\)\|", line)) for line in markdown.splitlines()}) == 1
+    assert r"\<b\>" in markdown
+    assert r"\& \_x\_ \textbackslash{}input\{y\} 5\%" in latex
+    assert NASTY in Page(folder / "report.html").text
+
+
+def test_unnamed_models_with_other_weights_are_not_taken_for_seeds():
+    assert len(Comparison([run(0, None), run(1, None)]).rows) == 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text[:100], "not a whole neurobust report"),
+        (lambda text: text.replace('"per_class"', '"other"'), "not a whole neurobust report"),
+        (lambda text: json.dumps({**json.loads(text), "format_version": 2}), "Upgrade"),
+    ],
+)
+def test_a_bad_report_is_named(edit, message, tmp_path):
+    run().save(tmp_path)
+    (tmp_path / "report.json").write_text(edit((tmp_path / "report.json").read_text()))
+    with pytest.raises(InputError, match=rf"report\.json .*{message}"):
+        Comparison.find([tmp_path])
