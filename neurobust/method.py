@@ -33,12 +33,12 @@ class Method(LightningModule):
 
     Attributes:
         gives_logits: Whether `forward` classifies images, and so can be attacked.
-        monitor: The logged metric that picks the best checkpoint.
+        monitors: The logged metrics that can pick the best checkpoint, the default first.
         history: The data and trainer settings of the checkpoint that a Trainer loaded into this module.
     """
 
     gives_logits = True
-    monitor = "val/accuracy"
+    monitors: tuple[str, ...] = ("val/accuracy", "val/loss", "val/robust_accuracy")
 
     def __init__(self) -> None:
         super().__init__()

@@ -13,7 +13,9 @@ _HARMLESS = (
     ".*smaller than the logging interval",
     r".*module\(s\) in eval mode at the start of training",  # a purifier's classifier
     ".*Be aware that when using `ckpt_path`",
-    ".*LeafSpec",
+    ".*Total length of `list` across ranks is zero",  # held_out is 0
+    ".*LeafSpec",  # this and the next are deprecations within Lightning's own code
+    r"(?s).*(JsonargparseDeprecationWarning|v5\.0\.0)",
 )
 
 

@@ -31,7 +31,7 @@ class XPhiNetPretrain(Method):
     """
 
     gives_logits = False
-    monitor = "val/loss"
+    monitors = ("val/loss",)
 
     @recorded
     def __init__(

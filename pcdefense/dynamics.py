@@ -39,6 +39,7 @@ def energy(state: State) -> Tensor:
     return torch.stack([error.square().sum(1) for error in state.errors]).sum(0) / 2
 
 
+@torch.no_grad()
 def stiffness(chain: Chain) -> float:
     """lambda = 1 + the largest eigenvalue of any M_i^T M_i. A step h is stable while h^2 lambda < 4 - 2 h."""
     return 1 + max(float(torch.linalg.eigvalsh(weight.T @ weight)[-1]) for weight in chain.prediction)

@@ -25,6 +25,8 @@ class PCnetPurifier(Method):
         stored_classifier: Set by checkpoints: the architecture that receives the classifier's stored weights.
     """
 
+    monitors = (*Method.monitors, "val/pcnet_accuracy")
+
     @recorded
     def __init__(
         self,

@@ -66,7 +66,7 @@ def test_seeds_share_a_row_and_other_settings_do_not(cli, tmp_path):
     robust = 100 * torch.tensor([report.robust_accuracy for report in reports[:3]])
     assert [(row["model"], row["runs"]) for row in rows] == [("'" + NASTY, "3"), ("other [2]", "1"), ("other [3]", "1")]
     assert (float(rows[0]["robust %"]), float(rows[0]["robust % deviation"])) == pytest.approx(
-        (robust.mean(), robust.std())
+        (robust.mean().item(), robust.std().item())
     )
     assert f"{robust.mean():.1f} ± {robust.std():.1f}" in cli.output
     markdown, latex = ((folder / name).read_text(encoding="utf-8") for name in ("table.md", "table.tex"))

@@ -6,27 +6,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_BATCH_SIZE = 128
-_GRID = 2
-_LEARNING_RATE = 4e-3
+_BATCH_SIZE = 64
+_LEARNING_RATE = 6e-3
+_GRID = 2  # models are seldom blind to position, and a student that pools over the whole image transfers worse
 
 
-def _stage(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.SiLU(inplace=True)]
+def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, (size - 1) // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.SiLU(inplace=True))
+
+
+class _Stage(nn.Module):
+    """Halves the map, then adds one residual convolution."""
+
+    def __init__(self, inputs: int, outputs: int, size: int = 3) -> None:
+        super().__init__()
+        self.halve, self.refine = _convolution(inputs, outputs, size, stride=2), _convolution(outputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.halve(x)
+        return x + self.refine(x)
 
 
 class Student(nn.Module):
-    """Four convolutions, and one more for each doubling of the image beyond 32 pixels."""
+    """Three stages, and one more for each doubling of the image beyond 32 pixels."""
 
     def __init__(self, shape: torch.Size, num_classes: int, width: int) -> None:
         super().__init__()
         extra = max(round(math.log2(max(shape[1:]) / 32)), 0)
         self.features = nn.Sequential(
-            *_stage(shape[0], width, 2 if extra else 1),
-            *(layer for _ in range(extra - 1) for layer in _stage(width, width, 2)),
-            *_stage(width, 2 * width, 2),
-            *_stage(2 * width, 4 * width, 2),
-            *_stage(4 * width, 4 * width, 1),
+            _Stage(shape[0], width, 6 if min(shape[1:]) > 1 else 3),  # a multiple of the stride leaves no checkerboard
+            _Stage(width, 2 * width),
+            *(_Stage(2 * width, 2 * width) for _ in range(extra)),
+            _Stage(2 * width, 4 * width),
             nn.AdaptiveAvgPool2d(_GRID),
             nn.Flatten(),
         )

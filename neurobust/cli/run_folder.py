@@ -1,6 +1,7 @@
 """A new folder for each run, and the logger and callbacks that write to it."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -15,6 +16,7 @@ from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.method import Method
 from neurobust.outputs import new_folder
+from neurobust.settings import one_of
 
 
 class RunFolder:
@@ -23,20 +25,21 @@ class RunFolder:
     def __init__(self, command: str, built: Namespace, model: Method, data: ImageData) -> None:
         self._built, self._model, self._fitting = built, model, command == "fit"
         self._validating = len(data.evaluation_split()[1]) > 0 and built.trainer.limit_val_batches != 0
-        if built.monitor and not self._validating:
-            raise InputError(f"--monitor {built.monitor} needs validation images, and there are none.")
         self._root = Path(built.trainer.default_root_dir or ".").expanduser()
         self._path = self._root / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{type(model).__name__}"
         self._first_rank = getattr(rank_zero_only, "rank", 0) == 0  # Lightning tells the others where it writes
 
     def __enter__(self) -> Self:
         if self._first_rank:
+            self._new_parents = [folder for folder in self._path.resolve().parents if not folder.exists()]
             self._path = new_folder(self._path)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if self._first_rank and error is not None:
-            self._path.rmdir()
+            with suppress(OSError):  # another run may have moved in
+                for folder in (self._path, *self._new_parents):
+                    folder.rmdir()
         elif self._first_rank:
             print(f"Run folder: {self._path}", flush=True)
 
@@ -50,13 +53,16 @@ class RunFolder:
     @property
     def callbacks(self) -> list[Callback]:
         built, robustness = self._built, self._built.robustness
-        monitor = built.monitor or self._model.monitor
+        monitor = built.monitor or self._model.monitors[0]
+        one_of(self._model.monitors, monitor=monitor)
         robustness.resume_dir = robustness.resume_dir or self._root / ".unfinished"
         if self._fitting:
             asked = robustness.attacks is not None or robustness.every_n_epochs is not None or "robust" in monitor
         else:
             asked = robustness.attacks is not None or self._model.gives_logits
         callbacks: list[Callback] = [robustness] if asked else []
+        if not self._validating and (built.monitor or (asked and robustness.every_n_epochs != 0)):
+            raise InputError("A monitor or an attack needs validation images, and this run has none.")
         if asked:
             robustness.check(self._model, self._fitting)
         given = built.trainer.callbacks if isinstance(built.trainer.callbacks, list) else [built.trainer.callbacks]
