@@ -74,7 +74,7 @@ class CNN(nn.Module):
             self.stages.extend([convolution, nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()])
         positions = math.prod(math.ceil(side / 2 ** len(channels)) for side in image_shape[1:])
         self.dense = _dense([widths[-1] * positions, *hidden, num_classes])
-        self.stages.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # pools several times faster
+        self.stages.to(memory_format=torch.channels_last)  # pools several times faster
 
     def forward(self, images: Tensor) -> Tensor:
         return self.dense(self.stages(2 * images - 1 if self.centre else images))

@@ -43,7 +43,7 @@ class Student(nn.Module):
             nn.Flatten(),
         )
         self.head = nn.Linear(4 * width * _GRID**2, num_classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features((2 * images - 1).contiguous(memory_format=torch.channels_last)))

@@ -49,6 +49,6 @@ def gallery(state: WorstCase, names: Sequence[str]) -> list[dict[str, Any]]:
         classes = {"label": labels, "clean_class": before, "attacked_class": after}
         entries.append(
             {"index": index, "clean": as_png(clean), "attacked": as_png(attacked), "difference": as_png(difference)}
-            | {key: names[each[index]] if each[index] >= 0 else "NaN" for key, each in classes.items()}
+            | {key: names[int(each[index])] if each[index] >= 0 else "NaN" for key, each in classes.items()}
         )
     return entries
