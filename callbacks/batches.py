@@ -8,7 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from neurobust.attacks.context import checked_images
 from neurobust.errors import InputError
+
+
+def check_batch(batch: Any) -> None:
+    """Refuses a batch that the evaluator would refuse."""
+    if not isinstance(batch, Sequence) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
+        raise InputError(f"The robustness callback needs batches of (images, labels), not {type(batch).__name__}.")
+    checked_images(batch[0])
 
 
 class FirstImages:
@@ -19,8 +27,6 @@ class FirstImages:
         self._batches: list[tuple[Tensor, Tensor]] = []
 
     def add(self, batch: Any) -> None:
-        if not isinstance(batch, Sequence) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
-            raise InputError(f"The robustness callback needs batches of (images, labels), not {type(batch).__name__}.")
         if self._limit is None or self._count < self._limit:
             self._batches.append((batch[0].to("cpu", copy=True), batch[1].to("cpu", copy=True)))
             self._count += len(batch[1])

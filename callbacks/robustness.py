@@ -6,10 +6,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from neurobust.attacks import Attack, Threat
-from neurobust.callbacks.batches import FirstImages
+from neurobust.callbacks.batches import FirstImages, check_batch
 from neurobust.callbacks.subject import subject_of
 from neurobust.data import CIFAR10C, ImageData
 from neurobust.errors import InputError
@@ -17,7 +17,7 @@ from neurobust.evaluation import corruption_accuracy, evaluate
 from neurobust.evaluation.suites import suite_for
 from neurobust.outputs import new_folder
 from neurobust.report import Report
-from neurobust.settings import at_least
+from neurobust.settings import at_least, recorded
 
 _TRACKED_IMAGES = 256
 _NOT_MEASURED = -1.0  # below any accuracy, so that no checkpoint is kept for a figure from an earlier epoch
@@ -33,7 +33,7 @@ class Robustness(Callback):
         norm: linf or l2.
         eps: The budget, such as 8/255. The default is 8/255 (linf) or 0.5 (l2), and on MNIST 0.1 or 1.5.
         images: How many images to attack. The default is 256 in fit, else all.
-        every_n_epochs: In fit, attack after every this many epochs (1 by default) and after the last. 0 is never.
+        every_n_epochs: In fit, attack after every this many epochs (1 by default) and the last validation. 0 is never.
         seed: Fixes every random choice of the attacks and the scoring.
         effort: Multiplies the steps and queries of audit and pgd.
         draws: Draws of a random model that each image is scored on.
@@ -49,6 +49,7 @@ class Robustness(Callback):
         report: The latest result.
     """
 
+    @recorded
     def __init__(
         self,
         attacks: str | dict[str, Attack] | None = None,
@@ -95,19 +96,26 @@ class Robustness(Callback):
         if self.every_n_epochs != 0 and not (trainer.enable_validation and has_images):
             raise InputError("Tracking robustness in fit needs validation images. Hold some out of the training set.")
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.every_n_epochs != 0 and self.report is None:
+            rank_zero_warn("Robustness was never measured: training ended before a validation at which it was due.")
+
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen = None
         if trainer.state.fn != TrainerFn.FITTING:
             self._seen = FirstImages(self.images)
         elif self.every_n_epochs != 0 and not trainer.sanity_checking:
             epoch = trainer.current_epoch + 1
-            last = epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps or trainer.should_stop
-            if last or epoch % (self.every_n_epochs or 1) == 0:
+            stride = trainer.check_val_every_n_epoch or 1  # epochs since the previous validation, and to the next
+            last = epoch <= (trainer.max_epochs or -1) < epoch + stride or trainer.global_step == trainer.max_steps
+            if last or trainer.should_stop or epoch % (self.every_n_epochs or 1) < stride:
                 self._seen = FirstImages(self.images or _TRACKED_IMAGES)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        if batch_idx == dataloader_idx == 0 and (self._seen is not None or self.every_n_epochs != 0):
+            check_batch(batch)  # in the sanity check, if there is one, and so before any training
         if self._seen is not None and dataloader_idx == 0:
             self._seen.add(batch)
 
@@ -142,9 +150,11 @@ class Robustness(Callback):
         fitting, distributed = trainer.state.fn == TrainerFn.FITTING, trainer.world_size > 1
         loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-        images, labels = seen.gather(loaders[0] if isinstance(loaders, list | tuple) else loaders, distributed)
-        data = getattr(trainer, "datamodule", None)
-        ours = data if isinstance(data, ImageData) else None
+        loader = loaders[0] if isinstance(loaders, list | tuple) else loaders
+        images, labels = seen.gather(loader, distributed)
+        data = getattr(trainer, "datamodule", None)  # it may be left from an earlier call
+        split = data.name_of(getattr(loader, "dataset", None)) if isinstance(data, ImageData) else None
+        ours = data if split else None
         report = evaluate(
             model,
             images,
@@ -154,7 +164,7 @@ class Robustness(Callback):
             ours.usual_eps.get(self.norm) if ours and self.eps is None else self.eps,
             self.seed,
             ours.contents.train.images if ours and ours.contents.train else None,
-            subject=subject_of(trainer, model, ours, self.name),
+            subject=subject_of(trainer, model, ours, split, self.name),
             resume_dir=None if fitting else self.resume_dir or Path(trainer.default_root_dir, ".unfinished"),
             distributed=distributed,
             progress=trainer.progress_bar_callback is not None,

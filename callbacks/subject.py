@@ -1,7 +1,5 @@
 """What a Trainer knows about the model and the data, for a report to state."""
 
-from typing import Any
-
 from lightning.pytorch import LightningModule, Trainer
 
 from neurobust.data import ImageData
@@ -9,19 +7,17 @@ from neurobust.evaluation import Subject
 from neurobust.settings import describe
 
 
-def subject_of(trainer: Trainer, model: LightningModule, data: ImageData | None, name: str | None) -> Subject:
-    checkpoint = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
+def subject_of(
+    trainer: Trainer, model: LightningModule, data: ImageData | None, split: str | None, name: str | None
+) -> Subject:
     history = getattr(model, "history", None)
-    training = history and _without_paths({**history, "model": describe(model)})
-    if data is None:
-        return Subject(
-            name, split="test" if trainer.testing else "validation", checkpoint=checkpoint, training=training
-        )
-    return Subject(name, data.title, data.evaluation_split()[0], data.contents.class_names, checkpoint, training)
-
-
-def _without_paths(settings: Any) -> Any:
-    """Each seed may have its own pretraining checkpoint, and each machine its own data folder."""
-    if not isinstance(settings, dict):
-        return settings
-    return {key: bool(v) if key in ("pretrained", "root") else _without_paths(v) for key, v in settings.items()}
+    return Subject(
+        name,
+        data="unnamed" if data is None else data.title,
+        split=split or ("test" if trainer.testing else "validation"),
+        class_names=None if data is None else data.contents.class_names,
+        checkpoint=None if trainer.ckpt_path is None else str(trainer.ckpt_path),
+        # Flags may have changed the network since, as `draws` does.
+        training=history and {**history, "network": describe(getattr(model, "network", None))},
+        training_seed=getattr(model, "training_seed", None),
+    )

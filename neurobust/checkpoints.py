@@ -31,6 +31,13 @@ class Checkpoint:
     data: dict[str, Any] | None
     run: dict[str, Any]
     weights: dict[str, torch.Tensor]
+    has_optimizer: bool
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """How the weights were trained, apart from the seed and the paths of files."""
+        run = {name: self.run[name] for name in ("trainer", "sources")}
+        return _without_paths({"model": self.model, "data": self.data, **run})
 
     def weights_under(self, prefix: str) -> dict[str, torch.Tensor]:
         """The state dict of one submodule."""
@@ -71,7 +78,7 @@ class Checkpoint:
             except (ImportError, AttributeError) as error:
                 raise InputError(f"{self.path} needs {name}, which cannot be imported: {error}") from error
             # Our modules also hold names that they import, and classes that no checkpoint has a use for.
-            if trusted or (inspect.isclass(cls) and is_own(cls) and is_describable(cls)):
+            if inspect.isclass(cls) and (trusted or (is_own(cls) and is_describable(cls))):
                 return cls
         raise InputError(
             f"{self.path} names the class {name}, which is not one of neurobust's models. If you trust it, "
@@ -133,7 +140,8 @@ def parse(saved: Mapping[str, Any], path: str | Path) -> Checkpoint:
             f"{path} has checkpoint format {entry['format_version']}, and this neurobust reads up to "
             f"{FORMAT_VERSION}. Upgrade neurobust."
         )
-    return Checkpoint(Path(path).expanduser(), entry["model"], entry["data"], entry["run"], saved["state_dict"])
+    contents = entry["model"], entry["data"], entry["run"], saved["state_dict"]
+    return Checkpoint(Path(path).expanduser(), *contents, has_optimizer=bool(saved.get("optimizer_states")))
 
 
 def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any) -> nn.Module:
@@ -151,6 +159,12 @@ def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any
             f"{path} is a pretraining checkpoint and classifies nothing yet. Fine-tune it with --model.pretrained."
         )
     return model.eval()
+
+
+def _without_paths(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _without_paths(value) for key, value in settings.items() if key not in ("pretrained", "root")}
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, torch.Tensor], source: str | Path) -> None:

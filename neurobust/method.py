@@ -1,5 +1,6 @@
 """What every trainable method shares: self-describing checkpoints, a check of the data, and metrics."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, cast
@@ -7,25 +8,15 @@ from typing import Any, Self, cast
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from neurobust import checkpoints
+from neurobust import checkpoints, resuming
+from neurobust.attacks.isolation import derive_seed
 from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.settings import arguments_of
-
-# Stored in checkpoints, so that `fit --ckpt_path` goes on as the run began.
-RESUMED_TRAINER_SETTINGS = (
-    "max_epochs",
-    "max_steps",
-    "precision",
-    "accumulate_grad_batches",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-    "limit_train_batches",
-    "check_val_every_n_epoch",
-)
 
 
 class Method(LightningModule):
@@ -34,7 +25,9 @@ class Method(LightningModule):
     Attributes:
         gives_logits: Whether `forward` classifies images, and so can be attacked.
         monitors: The logged metrics that can pick the best checkpoint, the default first.
-        history: The data and trainer settings of the checkpoint that a Trainer loaded into this module.
+        sources: The recipes of other checkpoints that this module took weights from.
+        history: The recipe of the checkpoint that a Trainer loaded into this module.
+        training_seed: That checkpoint's seed.
     """
 
     gives_logits = True
@@ -43,7 +36,10 @@ class Method(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.means = nn.ModuleDict()
+        self.sources: dict[str, Any] = {}
         self.history: dict[str, Any] | None = None
+        self.training_seed: int | None = None
+        self._resumed_at = 0
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -70,6 +66,9 @@ class Method(LightningModule):
 
     def on_fit_start(self) -> None:
         self.start_fresh()
+        if self._resumed_at or self.trainer.world_size > 1:
+            # One seed would replay the first epoch's draws after a resume, and give all ranks the same ones.
+            torch.manual_seed(derive_seed(int(torch.randint(2**31, ())), self._resumed_at, self.global_rank))
 
     def start_fresh(self) -> None:
         """Reads starting weights from elsewhere, unless the module already has its own."""
@@ -111,13 +110,29 @@ class Method(LightningModule):
                     f"Training diverged: {name} is not finite after step {self.global_step}. The checkpoints saved "
                     "so far are kept. Lower the learning rate or set gradient_clip_val."
                 )
-        trainer = {name: getattr(self.trainer, name) for name in RESUMED_TRAINER_SETTINGS}
+        trainer = {name: getattr(self.trainer, name) for name in resuming.TRAINER_SETTINGS}
         trainer["gradient_clip_algorithm"] = getattr(trainer["gradient_clip_algorithm"], "value", None)
-        checkpoints.stamp(checkpoint, self, self._data(), {"trainer": trainer})
+        data, seed = self._data(), os.environ.get("PL_GLOBAL_SEED")  # where seed_everything leaves it
+        facts = data and resuming.facts_about(data)
+        run = {"trainer": trainer, "seed": seed and int(seed), "data": facts, "sources": self.sources}
+        checkpoints.stamp(checkpoint, self, data, run)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoints.parse(checkpoint, self.trainer.ckpt_path or "The checkpoint")
-        self.history = {"data": stored.data, "trainer": stored.run["trainer"]}
+        fitting = self.trainer.state.fn == TrainerFn.FITTING
+        self.check_checkpoint(stored, self._data(), fitting)
+        self.sources = {**stored.run["sources"], **self.sources}
+        self.history, self.training_seed = {**stored.recipe, "sources": self.sources}, stored.run["seed"]
+        if fitting:
+            resuming.apply_settings(checkpoint, stored, arguments_of(self))
+            self._resumed_at = checkpoint["global_step"]
+
+    def check_checkpoint(self, stored: checkpoints.Checkpoint, data: ImageData | None, fitting: bool) -> None:
+        """Refuses a checkpoint that cannot be resumed, or fairly scored on this data."""
+        if data is not None:
+            resuming.check_data(stored, data)
+        if fitting:
+            resuming.check_resumable(stored, arguments_of(self))
 
     def _data(self) -> ImageData | None:
         data = getattr(self.trainer, "datamodule", None)

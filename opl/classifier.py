@@ -69,4 +69,5 @@ class AKOrNClassifier(Classifier):
                 f"{source.path} was pretrained with {'; '.join(differences)}. Give --model.network the same settings."
             )
         checkpoints.load_weights(self.network, weights | self.network.head.state_dict(prefix="head."), source.path)
+        self.sources["pretraining"] = source.recipe
         self._has_weights()

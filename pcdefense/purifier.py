@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from neurobust import checkpoints
 from neurobust.classifier import Classifier
+from neurobust.errors import InputError
 from neurobust.method import Method
 from neurobust.settings import arguments_of, at_least, recorded, require
 from pcdefense.pcnet import PCnet
@@ -42,6 +43,7 @@ class PCnetPurifier(Method):
         at_least(0, learning_rate=learning_rate)
         self.learning_rate = learning_rate
         if isinstance(classifier, str | Path):
+            self.sources["classifier"] = checkpoints.read(classifier).recipe
             classifier = checkpoints.load(classifier)
         if isinstance(classifier, Classifier):
             classifier = classifier.network
@@ -58,6 +60,13 @@ class PCnetPurifier(Method):
         for key in [key for key in weights if key.startswith(prefix)]:
             del weights[key]
         weights.update(cast(nn.Module, self.classifier).state_dict(prefix=prefix))
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and self.trainer.precision in ("16-mixed", "16-true", "bf16-true"):
+            raise InputError(
+                f"A PCnet learns in float32, not {self.trainer.precision}. Leave precision at its default."
+            )
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import neurobust
 from neurobust.configs import presets
+from neurobust.report import Comparison
 
 TINY_AKORN = ["--model.network.channels", 2, "--model.network.layers", 2, "--model.network.steps", 1]
 QUICK = ["-c", "eval/pgd", "--robustness.effort", 0.1, "--robustness.images", 2]
@@ -231,3 +232,44 @@ def test_101_images_on_two_ranks_count_as_101(cli, digits, tmp_path):
     assert record["data"]["images"] == record["attacks"][0]["images"] == 101
     assert record["accuracy"]["expected"]["clean"]["value"] == pytest.approx(accuracy)
     assert EventAccumulator(str(folder)).Reload().Scalars("val/accuracy")[0].value == pytest.approx(accuracy)
+
+
+@pytest.mark.parametrize("schedule", ["constant", "cosine"])
+def test_a_resumed_fit_takes_a_new_learning_rate_but_no_new_optimiser(schedule, fit, cli):
+    first = fit("baseline/fc-mnist", "--model.schedule", schedule) / "last.ckpt"
+    resume = ["fit", "--ckpt_path", first, "--trainer.max_epochs", 2]
+    second = cli(*resume, "--model.learning_rate", 0) / "last.ckpt"
+    assert torch.load(second)["global_step"] == 8
+    assert_close(neurobust.load(second).state_dict(), neurobust.load(first).state_dict(), rtol=0, atol=0)
+    assert "cannot change" in cli.fails(*resume, "--model.optimizer", "adam")
+
+
+def test_only_runs_that_differ_in_their_seed_alone_share_a_row(fit, cli):
+    for seed, rate in ((1, 0.1), (2, 0.1), (3, 0.2)):
+        classifier = fit("baseline/fc-mnist", "--seed_everything", seed, "--model.learning_rate", rate) / "last.ckpt"
+        purifier = fit("pc/mnist", "--seed_everything", seed, "--model.classifier", classifier) / "last.ckpt"
+        for _ in range(2 if seed == 1 else 1):
+            cli("validate", "--ckpt_path", purifier, *QUICK)
+    assert sorted(row["runs"] for row in Comparison.find(["runs"]).rows) == [1, 2]
+
+
+def test_a_checkpoint_is_not_scored_on_its_training_images_or_on_other_classes(cli, tmp_path):
+    arrays = {"train_x": miniature.pixels(20, 8, 8), "train_y": np.arange(20) % 2}
+    np.savez("own.npz", **arrays, class_names=["cat", "dog"])
+    np.savez("other.npz", **arrays, class_names=["dog", "cat"])
+    run = cli("fit", "-c", "baseline/fc-mnist", "--data", "Npz", "--data.root", "own.npz", "--trainer.max_epochs", 1)
+    validate = ["validate", "--ckpt_path", run / "last.ckpt", *QUICK]
+    assert "may have been trained on" in cli.fails(*validate, "--data.held_out", 9)
+    assert "was 'cat'" in cli.fails(*validate, "--data.root", "other.npz")
+    first = cli(*validate)
+    assert record_of(first)["data"]["split"] == "held-out"
+    again = record_of(cli(*validate, "--data.root", first / "adversarial.npz"))
+    assert again["accuracy"]["expected"]["clean"] == record_of(first)["accuracy"]["expected"]["robust"]
+
+
+def test_a_checkpoints_own_file_name_is_not_a_trusted_class(fit, cli, tmp_path):
+    saved = torch.load(fit("baseline/fc-mnist") / "last.ckpt")
+    saved["neurobust"]["model"]["class_path"] = "model.ckpt"
+    torch.save(saved, "model.ckpt")
+    (tmp_path / "model.py").write_text("open('ran', 'w').close()")
+    assert "not one of neurobust's models" in cli.fails("validate", "--ckpt_path", "model.ckpt")

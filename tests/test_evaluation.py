@@ -15,7 +15,7 @@ from torch import nn
 
 from neurobust import InputError, Report, evaluate
 from neurobust.attacks import BIM, FGSM, PGD, Attack, Distilled, GaussianNoise, Square, Transfer
-from neurobust.evaluation import corruption_accuracy, statistics
+from neurobust.evaluation import corruption_accuracy, identity, statistics
 
 
 def test_the_audit_of_an_honest_model_is_exact_and_warns_of_nothing(device):
@@ -45,7 +45,8 @@ class Chaotic(nn.Module):
 
     def forward(self, images):
         phase = 2 * torch.pi * torch.rand_like(images) if self.random else 0
-        return self.net(images) + 0.02 * (1e5 * images + phase).sin().flatten(1)[:, :780].unflatten(1, (10, -1)).sum(2)
+        ripple = (1e5 * images + phase).sin().flatten(1).sum(1, keepdim=True)
+        return self.net(images) + 0.01 * ripple * torch.linspace(-1, 1, 10)
 
 
 def test_noisy_gradients_fool_pgd_with_a_warning_and_do_not_fool_the_audit(cnn, digits):
@@ -66,10 +67,11 @@ def test_a_gradient_that_mispredicts_is_reported(cnn, digits):
     assert "of the loss that it predicts" in warning
 
 
-def test_an_attack_that_stalls_is_reported_with_the_attack_that_beats_it():
+@pytest.mark.parametrize("count", [200, 5000])
+def test_an_attack_that_stalls_is_reported_with_the_attack_that_beats_it(count):
     model = Linear()
     attacks = {"stalled": BIM(4, step_size=0.1), "transfer": Transfer(model)}
-    problem = model.problem(200)
+    problem = model.problem(count)
     alone = " ".join(evaluate(model, *problem, {"stalled": attacks["stalled"]}, eps=0.03).warnings)
     assert "a single step breaks" in alone and "still falling" in alone
     assert "transfer leaves" in " ".join(evaluate(model, *problem, attacks, eps=0.03).warnings)
@@ -286,3 +288,11 @@ def test_saved_work_is_never_mixed_with_another_evaluation(other, tmp_path):
         watched_run(tmp_path, 2, sys.exit)
     watched_run(tmp_path, **other)
     assert Watched.batches == 4
+
+
+def test_a_users_attack_is_told_apart_by_its_attributes():
+    class Mine(Attack):
+        def __init__(self, steps):
+            self.steps = steps
+
+    assert identity.digest(Mine(1)) == identity.digest(Mine(1)) != identity.digest(Mine(2))

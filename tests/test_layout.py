@@ -17,6 +17,7 @@ LAYERS = [
     "opl pcdefense",
     "callbacks configs classifier",
     "method",
+    "resuming",
     "evaluation",
     "attacks",
     "report data networks checkpoints",

@@ -185,3 +185,34 @@ def test_an_unrecorded_network_loads_when_it_is_given(trainer, data_root, tmp_pa
     with pytest.raises(InputError, match="network=MyNet"):
         neurobust.load(tmp_path / "own.ckpt")
     assert_close(neurobust.load(tmp_path / "own.ckpt", network=network()).state_dict(), model.state_dict())
+
+
+def test_a_resumed_fit_does_not_replay_the_first_epochs_batches(trainer, data_root, tmp_path):
+    batches = []
+
+    class Watch(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            batches.append(batch[1].tolist())
+
+    for epochs, start in ((1, None), (2, tmp_path / "first.ckpt")):
+        torch.manual_seed(0)
+        runner = trainer(max_epochs=epochs, callbacks=[Watch()])
+        runner.fit(Classifier(CNN()), MNIST(data_root), ckpt_path=start)
+        runner.save_checkpoint(tmp_path / "first.ckpt")
+    assert sorted(batches[0]) == sorted(batches[1]) and batches[0] != batches[1]
+
+
+def test_the_test_loader_gives_the_test_set_also_after_a_fit(trainer, data_root):
+    model, data, tracker = Classifier(CNN()), MNIST(data_root), Robustness("pgd", every_n_epochs=0, effort=0.1)
+    runner = trainer(callbacks=[tracker])
+    runner.fit(model, data)
+    runner.test(model, data.test_dataloader())
+    assert tracker.report.record["data"] == {"name": "MNIST", "split": "test", "images": 10}
+
+
+def test_normalised_images_are_refused_before_any_training(trainer):
+    model, runner = Own(), trainer(callbacks=[Robustness(every_n_epochs=5)], max_epochs=5)
+    images, labels = model.net.problem(4)
+    with pytest.raises(InputError, match="Normalise inside the model"):
+        runner.fit(model, *[DataLoader(TensorDataset(images - 0.5, labels))] * 2)
+    assert runner.global_step == 0

@@ -23,6 +23,7 @@ from neurobust.images import as_float
 from neurobust.settings import at_least
 
 _JOB_SIZE = 2048
+_REACH = 2.0  # queries stray this many budgets, so that their effect stands out from a random model's noise
 _MAX_PIXELS = 2**30  # of all queries together, which are kept in half precision
 _VARIED = Augmentation(min_crop_area=0.5, flip=True, jitter_probability=0.5)
 
@@ -37,7 +38,7 @@ class Distilled(Attack):
     Args:
         queries: Images that the model is asked about, over all rounds.
         rounds: Rounds of asking and learning.
-        epochs: Training passes for each query, on average.
+        epochs: Passes over all queries in the last round of learning.
         width: Channels of the surrogate's first layer.
         local_share: Share of the later queries that lie around the images under test, not around ordinary ones.
         pgd: The attack on the finished surrogate.
@@ -45,10 +46,10 @@ class Distilled(Attack):
 
     access: ClassVar[Access] = "transfer"
     queries: int = 60_000
-    rounds: int = 6
-    epochs: float = 6.0
+    rounds: int = 4
+    epochs: float = 4.0
     width: int = 24
-    local_share: float = 0.5
+    local_share: float = 0.3
     pgd: PGD = field(default_factory=lambda: PGD(steps=30, draws=8, targets=3, momentum=0.7))
 
     def __post_init__(self) -> None:
@@ -69,7 +70,9 @@ class Distilled(Attack):
             asked = work.map(f"{name}: asking", partial(self._ask, context, student if number else None), sizes)
             images[end - each : end], answers[end - each : end] = map(torch.cat, zip(*asked, strict=True))
             scaled = answers[:end] / answers[:each].std().clamp_min(1e-30)
-            learn = partial(student.learn, images[:end], scaled, round(self.epochs * self.queries / self.rounds))
+            # Earlier students only have to suggest queries.
+            examples = self.epochs * end if number == self.rounds - 1 else min(end, 2 * each)
+            learn = partial(student.learn, images[:end], scaled, round(examples))
             student.load_state_dict(work.once(f"{name}: learning", learn))
         return Transfer(student, self.pgd)
 
@@ -105,10 +108,10 @@ def _varied(images: Tensor, count: int, device: torch.device) -> Tensor:
 
 
 def _stray(guide: Target, images: Tensor, threat: Threat) -> Tensor:
-    """A quick attack on the surrogate, toward a random one of the likelier other classes, a little past the budget."""
+    """A quick attack on the surrogate, toward a random one of the likelier other classes, past the budget."""
     logits = guide.logits(images)[0]
     labels = logits.argmax(1)
     others = rivals(logits, labels)
     ranks = (torch.rand(len(images), 1, device=images.device) ** 3 * min(others.shape[1], 9)).long()
-    wider, loss = threat.scaled(1.5), targeted(labels, others.gather(1, ranks)[:, 0])
+    wider, loss = threat.scaled(_REACH), targeted(labels, others.gather(1, ranks)[:, 0])
     return ascend(guide, images, labels, wider, loss, wider.random_start(images), [1.0, 0.5])[0]

@@ -50,6 +50,16 @@ def attack_modes(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Turns off TF32, which a GPU uses for float32 convolutions by default."""
+    with ExitStack() as stack:
+        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        yield
+
+
 def device_of(model: nn.Module, default: torch.device) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
 

@@ -39,10 +39,12 @@ class Student(nn.Module):
             _Stage(width, 2 * width),
             *(_Stage(2 * width, 2 * width) for _ in range(extra)),
             _Stage(2 * width, 4 * width),
-            nn.AdaptiveAvgPool2d(_GRID),
-            nn.Flatten(),
         )
-        self.head = nn.Linear(4 * width * _GRID**2, num_classes)
+        sides = self.features.eval()(torch.zeros(1, *shape)).shape[2:]
+        height, across = (math.ceil(side / _GRID) for side in sides)
+        # Adaptive pooling would say the same, but has no repeatable backward pass on a GPU.
+        self.features.extend([nn.AvgPool2d((height, across), ceil_mode=True), nn.Flatten()])
+        self.head = nn.Linear(4 * width * math.prod(min(side, _GRID) for side in sides), num_classes)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -78,15 +78,18 @@ class Target:
 
     def gradient(self, images: Tensor, loss: Loss, draws: int = 1) -> tuple[Tensor, Tensor]:
         """The logits of every draw, and the gradient of the loss averaged over them: zero if none flows."""
-        chunks, total = [], torch.zeros_like(images)
+        chunks, gradients = [], []
         for index in self._chunks(images, draws):
             inputs = images[index].requires_grad_()
             logits = self(inputs)
             chunks.append(logits.detach())
             if logits.requires_grad:
                 (gradient,) = torch.autograd.grad(loss(logits, index).sum(), inputs, materialize_grads=True)
-                total.index_add_(0, index, gradient)
-        return torch.cat(chunks).unflatten(0, (-1, len(images))), total / self.draws(draws)
+            else:
+                gradient = torch.zeros_like(inputs)
+            gradients.append(gradient)
+        logits, each = (torch.cat(parts).unflatten(0, (-1, len(images))) for parts in (chunks, gradients))
+        return logits, each.mean(0)
 
     def clearance(self, images: Tensor, labels: Tensor) -> Tensor:
         """For each image, the margin beyond which neither rounding nor another draw is likely to undo an error."""

@@ -47,6 +47,10 @@ class Transfer(Attack):
     source: str | Path | nn.Module
     pgd: PGD = field(default_factory=PGD)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, nn.Module):
+            checkpoints.read(self.source)  # fails now, not after the attacks before this one
+
     def prepare(self, context: Context) -> Attack:
         return self if isinstance(self.source, nn.Module) else replace(self, source=checkpoints.load(self.source))
 

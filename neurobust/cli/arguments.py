@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from neurobust import checkpoints
 from neurobust.configs import presets
 from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
-from neurobust.method import RESUMED_TRAINER_SETTINGS
+from neurobust.resuming import TRAINER_SETTINGS
 from neurobust.settings import class_path, describe
 
 _CONFIG_FLAGS = ("-c", "--config")
+_CLASS_KEYS = ("trust", "class_path", "model", "data", "network")
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,22 @@ class CommandLine:
             if flag in _CONFIG_FLAGS:
                 configs.append(_read_config(value if equals else next(words, "")))
             else:
-                flags += [flag, value] if equals and flag in ("--ckpt_path", "--trust") else [word]
+                flags += (
+                    [flag, value]
+                    if equals and flag.lstrip("-").rpartition(".")[2] in (*_CLASS_KEYS, "ckpt_path")
+                    else [word]
+                )
         return cls(arguments[0], configs, flags)
 
     def named_classes(self) -> set[str]:
-        """Every word that the user wrote. A class named on the command line or in a config is trusted."""
-        return {flag.rpartition("=")[2] for flag in self.flags} | set(_strings(self.configs))
+        """The classes that the user named, on the command line or in a config. These are trusted."""
+        flags = [{flag.lstrip("-").rpartition(".")[2]: value} for flag, value in pairwise(self.flags)]
+        return set(_class_names([*self.configs, *flags]))
 
     @cached_property
     def checkpoint(self) -> checkpoints.Checkpoint | None:
         given = [config["ckpt_path"] for config in self.configs if "ckpt_path" in config]
-        given += [value for flag, value in zip(self.flags, self.flags[1:], strict=False) if flag == "--ckpt_path"]
+        given += [value for flag, value in pairwise(self.flags) if flag == "--ckpt_path"]
         return None if not given or given[-1] in (None, "null") else checkpoints.read(str(given[-1]))
 
     def for_parser(self) -> list[str]:
@@ -79,7 +86,8 @@ def _stored_config(stored: checkpoints.Checkpoint, command: str) -> dict[str, An
     if stored.data is not None:
         config["data"] = describe(stored.build(stored.data))
     if command == "fit":
-        config["trainer"] = {name: stored.run["trainer"][name] for name in RESUMED_TRAINER_SETTINGS}
+        config["trainer"] = {name: stored.run["trainer"][name] for name in TRAINER_SETTINGS}
+        config["seed_everything"] = int(stored.run["seed"] or 0)
     return _as_config(config)
 
 
@@ -92,9 +100,9 @@ def _as_config(description: Any) -> Any:
     return {key: _as_config(value) for key, value in description.items()}
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
+def _class_names(value: Any, key: Any = None) -> Iterator[str]:
+    if isinstance(value, str) and key in _CLASS_KEYS:
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+        for inner, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
+            yield from _class_names(item, inner)

@@ -12,11 +12,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgre
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from neurobust.callbacks import Robustness
 from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.method import Method
 from neurobust.outputs import new_folder
-from neurobust.settings import one_of
+from neurobust.settings import describe, one_of
 
 
 class RunFolder:
@@ -55,11 +56,9 @@ class RunFolder:
         built, robustness = self._built, self._built.robustness
         monitor = built.monitor or self._model.monitors[0]
         one_of(self._model.monitors, monitor=monitor)
+        wanted = not self._fitting or describe(robustness) != describe(Robustness()) or "robust" in monitor
+        asked = robustness.attacks is not None or (wanted and self._model.gives_logits)
         robustness.resume_dir = robustness.resume_dir or self._root / ".unfinished"
-        if self._fitting:
-            asked = robustness.attacks is not None or robustness.every_n_epochs is not None or "robust" in monitor
-        else:
-            asked = robustness.attacks is not None or self._model.gives_logits
         callbacks: list[Callback] = [robustness] if asked else []
         if not self._validating and (built.monitor or (asked and robustness.every_n_epochs != 0)):
             raise InputError("A monitor or an attack needs validation images, and this run has none.")

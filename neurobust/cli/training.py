@@ -108,6 +108,7 @@ class _CLI(LightningCLI):
     def _check_model(self) -> None:
         self.model.check_fits(self.datamodule)
         if (stored := self._line.checkpoint) is not None:
+            self.model.check_checkpoint(stored, self.datamodule, self.subcommand == "fit")
             checkpoints.load_weights(self.model, stored.weights, stored.path)
         elif self.subcommand == "fit":
             self.model.start_fresh()

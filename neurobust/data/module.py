@@ -90,13 +90,28 @@ class ImageData(LightningDataModule):
     def train_split(self) -> Split:
         return self._training[0]
 
+    @property
+    def held_out_split(self) -> Split:
+        return self._training[1]
+
+    @property
+    def test_split(self) -> Split:
+        """The test images, or the held-out ones if there are none."""
+        if not (split := self.contents.test or self.held_out_split):
+            raise InputError(f"{self.root} has no test images, and none are held out of its training images.")
+        return split
+
     def evaluation_split(self) -> tuple[str, Split]:
         """The name and the images of the split that the running stage is scored on."""
-        if not self._fitting and self.contents.test is not None:
-            return "test", self.contents.test
-        if not self._fitting and not len(self._training[1]):
-            raise InputError(f"{self.root} has no test images, and none are held out of its training images.")
-        return "held-out", self._training[1]
+        split = self.held_out_split if self._fitting else self.test_split
+        return "test" if split is self.contents.test else "held-out", split
+
+    def name_of(self, dataset: object) -> str | None:
+        """Which of this module's splits `dataset` is, if any."""
+        splits = {"test": self.contents.test}
+        if self.contents.train is not None:
+            splits |= {"training": self.train_split, "held-out": self.held_out_split}
+        return next((name for name, split in splits.items() if split is not None and split is dataset), None)
 
     def shape_settings(self) -> dict[str, Any]:
         """The network arguments that the data decides."""
@@ -119,10 +134,11 @@ class ImageData(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         _, split = self.evaluation_split()
-        if not len(split):
-            return []
+        return self._in_order(split) if len(split) else []
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._in_order(self.test_split)
+
+    def _in_order(self, split: Split) -> DataLoader[Any]:
         sampler = _UnpaddedSampler(split) if dist.is_initialized() else None
         return DataLoader(split, self.batch_size, sampler=sampler, collate_fn=tuple)
-
-    def test_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
-        return self.val_dataloader()

@@ -29,7 +29,9 @@ SEVERITIES = (1, 2, 3, 4, 5)
 def _split(images: np.ndarray, labels: np.ndarray | Sequence[int], source: Path) -> Split:
     if len(images) != len(labels):
         raise InputError(f"{source} has {len(images)} images for {len(labels)} labels.")
-    return Split(torch.from_numpy(np.require(images, requirements=["C", "W"])), torch.from_numpy(np.array(labels, np.int64)))
+    return Split(
+        torch.from_numpy(np.require(images, requirements=["C", "W"])), torch.from_numpy(np.array(labels, np.int64))
+    )
 
 
 class MNIST(ImageData):

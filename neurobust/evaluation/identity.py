@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from neurobust import checkpoints
+from neurobust.attacks import Attack, Transfer
 from neurobust.attacks.context import Context
 from neurobust.attacks.gradient import untargeted
 from neurobust.attacks.isolation import seeded
@@ -28,7 +30,9 @@ def digest(*parts: Any) -> str:
             total.update(f"[{len(part)}".encode())
             for item in part.items() if isinstance(part, dict) else part:
                 add(item)
-        elif dataclasses.is_dataclass(part):
+        elif isinstance(part, Transfer) and not isinstance(part.source, nn.Module):
+            add([checkpoints.load(part.source), part.pgd])
+        elif isinstance(part, Attack) or dataclasses.is_dataclass(part):
             add([type(part).__qualname__, vars(part)])
         else:
             total.update(json.dumps(describe(part)).encode())
@@ -38,7 +42,8 @@ def digest(*parts: Any) -> str:
 
 
 def behaviour(context: Context) -> tuple[Tensor, Tensor]:
-    """Logits and gradients at fixed draws. They show changes to a model that its weights and settings do not."""
+    """Logits and gradient lengths at fixed draws. They show changes to a model that its weights and settings do not."""
     images, labels = context.take(torch.arange(min(len(context.labels), 8)))
     with seeded(0, context.work.device):
-        return context.target.gradient(context.threat.random_start(images), untargeted(labels))
+        logits, gradient = context.target.gradient(context.threat.random_start(images), untargeted(labels))
+    return logits, gradient.flatten(1).norm(dim=1).bfloat16()  # a GPU's backward pass may differ in the last bits

@@ -8,7 +8,7 @@ from neurobust.evaluation.probe import PROBE_DRAWS, Probe
 from neurobust.evaluation.statistics import clearly_below
 from neurobust.evaluation.worst_case import Outcome, Stage, WorstCase
 
-_SAMPLE = 48  # images in each check that runs an attack of its own
+_SAMPLE = 48  # the fewest images in a check that runs an attack of its own
 
 
 def outdone(state: WorstCase) -> tuple[Outcome, Outcome] | None:
@@ -32,7 +32,7 @@ def warnings_for(state: WorstCase, seen: Probe, audited: bool) -> list[str]:
         if audited
         else "This report's robust accuracy may be far too high: run the audit suite and trust the lower figure."
     )
-    return [f"{finding} {trust}" for finding in (*_of_gradient(seen), *_of_results(state, seen))]
+    return [f"{finding} {trust}" for finding in (*_of_gradient(seen), *_of_results(state, seen, audited))]
 
 
 def _of_gradient(seen: Probe) -> Iterator[str]:
@@ -54,7 +54,7 @@ def _of_gradient(seen: Probe) -> Iterator[str]:
         )
 
 
-def _of_results(state: WorstCase, seen: Probe) -> Iterator[str]:
+def _of_results(state: WorstCase, seen: Probe, audited: bool) -> Iterator[str]:
     if pair := outdone(state):
         white, other = (f"{outcome.stage.name} leaves {outcome.correct.mean():.1%}" for outcome in pair)
         yield (
@@ -62,14 +62,14 @@ def _of_results(state: WorstCase, seen: Probe) -> Iterator[str]:
             "An attacker who knows less should not do better."
         )
     iterative = [o.stage.attack for o in state.outcomes if isinstance(o.stage.attack, PGD | BIM)]
-    sample = state.standing()[:_SAMPLE]
+    sample = state.standing()[: max(_SAMPLE, len(state.images) // 20)]
     if not seen.informative or not iterative or not len(sample):
         return
     longest = max(iterative, key=lambda attack: attack.steps)
 
     def breaks(stage: Stage) -> float:
         """How many of the sampled images a check takes from the worst case, if that is more than a stray few."""
-        taken = float((state.correct - state.try_attack(stage, keep=False).correct)[sample].sum())
+        taken = float((state.correct - state.try_attack(stage, keep=audited).correct)[sample].sum())
         return taken if taken >= max(3, 0.02 * len(state.correct)) else 0
 
     if longest.steps > 1 and (count := breaks(Stage("check: one step", FGSM(longest.draws), sample))):
@@ -84,7 +84,7 @@ def _of_results(state: WorstCase, seen: Probe) -> Iterator[str]:
             f"Accuracy is still falling: {further.steps} steps break {count:.0f} images that {longest.steps} did not. "
             "The attack stopped too early."
         )
-    context = state.context
+    context, sample = state.context, sample[:_SAMPLE]
     unbounded = state.restarted(1.0 if context.threat.norm == "linf" else context.images[0].numel() ** 0.5)
     # From the clean image and in short steps: a random start this far out would break images without any gradient.
     huge = unbounded.try_attack(Stage("check: huge budget", BIM(50, 0.02, longest.draws), sample)).correct[sample]

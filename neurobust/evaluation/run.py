@@ -31,6 +31,7 @@ class Subject:
         class_names: One for each logit.
         checkpoint: Where the weights came from.
         training: How they were trained, apart from the seed.
+        training_seed: That seed.
     """
 
     name: str | None = None
@@ -39,6 +40,7 @@ class Subject:
     class_names: Sequence[str] | None = None
     checkpoint: str | None = None
     training: Mapping[str, Any] | None = None
+    training_seed: int | None = None
 
 
 def evaluate(
@@ -120,10 +122,13 @@ def evaluate(
             "model": {
                 "settings": describe(model),
                 "checkpoint": subject.checkpoint,
+                "training_seed": subject.training_seed,
+                "weights": identity.digest(target.model),
                 "random": target.random,
                 "averaged_draws": max(arguments_of(part).get("draws", 1) for part in model.modules()),
             },
             "data": {"name": subject.data, "split": subject.split, "images": len(context.labels)},
+            "class_names": names,
             "threat": {**asdict(threat), "text": str(threat)},
             "suite": attacks if isinstance(attacks, str) else "custom",
             "effort": effort,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from neurobust.attacks import Attack, losses
 from neurobust.attacks.context import Context
-from neurobust.attacks.isolation import derive_seed, seeded
+from neurobust.attacks.isolation import derive_seed, exact_float32, seeded
 from neurobust.errors import InputError
 from neurobust.evaluation import statistics
 from neurobust.settings import describe
@@ -132,7 +132,7 @@ class WorstCase:
     def _judge(self, images: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
         """The same batch meets the same draws, clean or attacked."""
         target, work = self.context.target, self.context.work
-        with seeded(derive_seed(work.seed, "judging", int(batch[0])), work.device):
+        with seeded(derive_seed(work.seed, "judging", int(batch[0])), work.device), exact_float32():
             choosing = target.logits(images, _CHOOSING_DRAWS)
             scoring = target.logits(images, self.draws) if target.random else choosing
         margins = losses.margin(choosing, self.context.labels[batch].to(work.device)).nan_to_num(math.inf, math.inf)

@@ -6,6 +6,7 @@ from pathlib import Path
 from neurobust.errors import InputError
 from neurobust.outputs import replacing
 from neurobust.report import page, tables
+from neurobust.report.grouping import grouped
 from neurobust.report.record import Report
 
 
@@ -13,18 +14,15 @@ class Comparison:
     """Reports side by side. Those that differ only in their seeds share a row."""
 
     def __init__(self, reports: Sequence[Report]) -> None:
-        groups: dict[str, list[tables.Record]] = {}
-        for report in reports:
-            corruptions = [(row["kind"], row["severity"], row["images"]) for row in report.corruptions]
-            groups.setdefault(f"{report.record['group']}{corruptions}", []).append(report.record)
-        self.records = [record for runs in groups.values() for record in runs]
-        self.rows = tables.comparison(list(groups.values()))
+        groups = grouped([report.record for report in reports])
+        self.records = [record for runs in groups for record in runs]
+        self.rows = tables.comparison(groups)
         # Rows that would look alike differ in some setting, so number them as their sections on the page are.
         names = [row["model"] for row in self.rows]
         for number, row in enumerate(self.rows, 1):
             if names.count(row["model"]) > 1:
                 row["model"] = f"{row['model']} [{number}]"
-        self.titles = [str(row["model"]) for row, runs in zip(self.rows, groups.values(), strict=True) for _ in runs]
+        self.titles = [str(row["model"]) for row, runs in zip(self.rows, groups, strict=True) for _ in runs]
 
     @classmethod
     def find(cls, paths: Iterable[str | Path]) -> "Comparison":

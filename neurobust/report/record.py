@@ -12,6 +12,7 @@ from torch import Tensor
 from neurobust.errors import InputError
 from neurobust.outputs import replacing
 from neurobust.report import page, tables
+from neurobust.report.grouping import grouped
 
 FORMAT_VERSION = 1
 
@@ -70,7 +71,8 @@ class Report:
                 file.write(text.encode())
         if self.adversarial is not None and self.labels is not None:
             with replacing(folder / "adversarial.npz") as file:
-                np.savez(file, test_x=self.adversarial.numpy(), test_y=self.labels.numpy())
+                names = np.array(self.record["class_names"])
+                np.savez(file, test_x=self.adversarial.numpy(), test_y=self.labels.numpy(), class_names=names)
         return folder / "report.html"
 
     @classmethod
@@ -82,7 +84,7 @@ class Report:
             record = json.loads(path.read_bytes())
             if record["format_version"] > FORMAT_VERSION:
                 raise InputError(f"{path} has report format {record['format_version']}. Upgrade neurobust to read it.")
-            page.render([record]), tables.comparison([[record]])  # both fail on a missing or mistyped field
+            page.render([record]), tables.comparison(grouped([record]))  # both fail on a missing or mistyped field
         except InputError:
             raise
         except (OSError, ValueError, LookupError, TypeError, TemplateError) as error:
