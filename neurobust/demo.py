@@ -72,6 +72,6 @@ def run_demo(folder: Path) -> Comparison:
         opl = AKOrNClassifier(
             oscillators(), pretrained, learning_rate=3e-3, schedule="cosine", augmentation=Augmentation()
         )
-        train("opl", "AKOrN, from X-PhiNet", opl, max_epochs=3, gradient_clip_val=1.0)
+        train("opl", "AKOrN, from X-PhiNet", opl, max_epochs=4, gradient_clip_val=1.0)
         models = (("cnn", "CNN", cnn), ("pcnet", "PCnet + CNN", purifier), ("opl", "X-PhiNet + AKOrN", opl))
         return Comparison([attack(*each) for each in models])

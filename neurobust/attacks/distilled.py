@@ -23,7 +23,7 @@ from neurobust.images import as_float
 from neurobust.settings import at_least
 
 _JOB_SIZE = 2048
-_REACH = 2.0  # queries stray this many budgets, so that their effect stands out from a random model's noise
+_REACH = 2.5  # queries stray this many budgets, so that their effect stands out from a random model's noise
 _MAX_PIXELS = 2**30  # of all queries together, which are kept in half precision
 _VARIED = Augmentation(min_crop_area=0.5, flip=True, jitter_probability=0.5)
 
@@ -50,7 +50,7 @@ class Distilled(Attack):
     epochs: float = 4.0
     width: int = 24
     local_share: float = 0.3
-    pgd: PGD = field(default_factory=lambda: PGD(steps=30, draws=8, targets=3, momentum=0.7))
+    pgd: PGD = field(default_factory=lambda: PGD(steps=30, draws=8, targets=4, momentum=0.7))
 
     def __post_init__(self) -> None:
         at_least(1, queries=self.queries, rounds=self.rounds, epochs=self.epochs, width=self.width)

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,8 +54,9 @@ def attack_modes(device: torch.device) -> Iterator[None]:
 @contextmanager
 def exact_float32() -> Iterator[None]:
     """Turns off TF32, which a GPU uses for float32 convolutions by default."""
+    backends: Any = torch.backends
     with ExitStack() as stack:
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):
+        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         yield

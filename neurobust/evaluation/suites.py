@@ -47,7 +47,7 @@ def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
         yield from on_standing("Long targeted PGD, nearest", PGD(scaled(100), draws_for(seen), targets=5), 1 / 8)
 
     def distil() -> Iterator[Stage]:
-        queries = min(max(250 * len(state.standing()), 10_000), 400_000)
+        queries = min(max(400 * len(state.standing()), 10_000), 400_000)
         yield from on_standing("Distilled surrogate", Distilled(scaled(queries)))
 
     if seen.noisy:
