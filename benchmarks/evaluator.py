@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default="data", help="holds MNIST and CIFAR-10, or receives them")
     parser.add_argument("--models", type=Path, required=True, help="holds the weights that docs/results.md names")
     parser.add_argument("--rand-images", type=int, default=32, help="how many images AutoAttack-rand is timed on")
+    parser.add_argument("--no-pool-effort", type=float, default=1.0, help="the audit's effort in akorn-no-pool")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -59,7 +60,7 @@ def main() -> None:
             theirs = 512 * autoattack(net, *first(cifar, args.rand_images), 8 / 255, "rand")
             print(f"audit takes {seconds / theirs:.2f} of AutoAttack-rand's time, scaled to 512 images")
         if "akorn-no-pool" in args.parts:
-            audit("AKOrN, no unlabelled pool", net, *first(cifar, 512))
+            audit("AKOrN, no unlabelled pool", net, *first(cifar, 512), effort=args.no_pool_effort)
     if "trades" in args.parts:
         trades, digits = trades_mnist(args.models / "trades-mnist.pt").to(device), first(MNIST(args.data), 500)
         seconds = audit("TRADES", trades, *digits, eps=0.3)

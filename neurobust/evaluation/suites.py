@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 
+import torch
+from torch import Tensor
+
 from neurobust.attacks import BPDA, PGD, Adaptive, Attack, AutoAttack, Distilled, Square
 from neurobust.attacks.transfer import objectives_of, straight_through
 from neurobust.errors import InputError
@@ -14,6 +17,10 @@ from neurobust.settings import require
 Suite = Callable[[WorstCase, Probe, float], Iterator[Stage]]
 
 
+def _nearest(standing: Tensor) -> Tensor:
+    return standing[: max(math.ceil(len(standing) / 8), 16)]
+
+
 def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
     """Spends its budget where the probe says, and only on images that still stand."""
     target = state.context.target
@@ -21,10 +28,9 @@ def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
     def scaled(count: float) -> int:
         return math.ceil(count * effort)
 
-    def on_standing(name: str, attack: Attack, share: float = 1.0, most: int | None = None) -> Iterator[Stage]:
-        left = state.standing()
-        if len(left):
-            yield Stage(name, attack, left[: max(math.ceil(share * len(left)), 16)][:most])
+    def on_standing(name: str, attack: Attack, choose: Callable[[Tensor], Tensor] = Tensor.clone) -> Iterator[Stage]:
+        if len(left := state.standing()):
+            yield Stage(name, attack, choose(left))
 
     def draws_for(gradient: Probe) -> int:
         return 2 if gradient.agreement > 0.95 else 8
@@ -44,7 +50,7 @@ def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
 
     if seen.informative:
         yield from on_standing("Targeted PGD", PGD(scaled(20), draws_for(seen), targets=3))
-        yield from on_standing("Long targeted PGD, nearest", PGD(scaled(100), draws_for(seen), targets=5), 1 / 8)
+        yield from on_standing("Long targeted PGD, nearest", PGD(scaled(100), draws_for(seen), targets=5), _nearest)
 
     def distil() -> Iterator[Stage]:
         queries = min(max(400 * len(state.standing()), 10_000), 400_000)
@@ -54,13 +60,19 @@ def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
         # Queries of a chaotic model tell little, so Square must show on a few images that it earns more.
         yield from distil()
         before = state.correct
-        yield from on_standing("Square, nearest", Square(scaled(150)), most=16)
+        yield from on_standing("Square, nearest", Square(scaled(150)), lambda left: left[:16])
         if len(state.standing()) and (before - state.correct).sum() > 4:
             yield from on_standing("Square", Square(scaled(1000)))
         return
-    share = 1 / 8 if seen.informative else 1
-    yield from on_standing("Square", Square(scaled(300)))
-    yield from on_standing("Long Square, nearest", Square(scaled(5000)), 1 if outdone(state) else share)
+    yield from on_standing("Square", Square(scaled(500)))
+    if not seen.informative or outdone(state):
+        yield from on_standing("Long Square", Square(scaled(5000)))
+    elif len(left := state.standing()):
+        # Where a gradient attack is stuck, its margin says little about Square's chances, so both get a say.
+        by_square = left[state.outcomes[-1].margins[left].argsort(descending=True, stable=True)]
+        yield Stage(
+            "Long Square, nearest", Square(scaled(5000)), torch.cat([_nearest(left), _nearest(by_square)]).unique()
+        )
     if target.random or not seen.informative or outdone(state):
         yield from distil()
 

@@ -30,10 +30,11 @@ class Stage:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a stage did. `correct` is each image's share of right draws; one not attacked keeps its earlier worst."""
+    """What a stage did: each image's share of right draws, and mean margin. One not attacked keeps its worst so far."""
 
     stage: Stage
     correct: Tensor
+    margins: Tensor
     row: dict[str, Any]
 
 
@@ -84,12 +85,13 @@ class WorstCase:
         context, before = self.context, self.context.work.spent.copy()
         indices = torch.arange(len(context.labels)) if stage.indices is None else stage.indices.sort().values
         batches, correct, claims = context.batches(indices), self.correct, []
-        attack = self._prepare(stage, indices)
+        attack, own_margins = self._prepare(stage, indices), self.margins.mean(1)
         for batch, result in zip(
             batches, context.work.map(stage.name, partial(self._run, attack), batches), strict=True
         ):
             images, claim, margins, predictions = result
             correct[batch] = statistics.expected(predictions, context.labels[batch])
+            own_margins[batch] = margins.mean(1)
             claims += [] if claim is None else [claim]
             if keep:
                 self._keep_worse(batch, images, margins, predictions)
@@ -103,7 +105,7 @@ class WorstCase:
             "logged_accuracy": torch.cat(claims).double().mean().item() if claims else None,
             **{name: spent[name] for name in ("forward", "backward", "seconds")},
         }
-        outcome = Outcome(stage, correct, row)
+        outcome = Outcome(stage, correct, own_margins, row)
         self.outcomes += [outcome] if keep else []
         return outcome
 
