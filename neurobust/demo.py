@@ -20,7 +20,7 @@ from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain
 from pcdefense import PCnetPurifier
 
 _ATTACKED_IMAGES = 200
-_EFFORT = 0.25
+_EFFORT = 0.2
 
 
 def run_demo(folder: Path) -> Comparison:
@@ -63,12 +63,17 @@ def run_demo(folder: Path) -> Comparison:
 
     with quiet_lightning(logging.WARNING):
         seed_everything(0, verbose=False)
-        cnn = Classifier(CNN(), learning_rate=5e-3, schedule="cosine", augmentation=Augmentation(shift=1))
+        cnn = Classifier(
+            CNN(channels=(8, 16), hidden=(64,)),
+            learning_rate=1e-2,
+            schedule="cosine",
+            augmentation=Augmentation(shift=1),
+        )
         purifier = PCnetPurifier(train("cnn", "a CNN", cnn, max_epochs=5))
-        train("pcnet", "a PCnet in front of it", purifier, max_epochs=3)
+        train("pcnet", "a PCnet in front of it", purifier, max_epochs=2)
         views = Augmentation(min_crop_area=0.5, shift=2)
         pretraining = XPhiNetPretrain(oscillators(), projection_dim=128, learning_rate=1e-3, augmentation=views)
-        pretrained = train("xphinet", "X-PhiNet, without labels", pretraining, max_steps=50, gradient_clip_val=1.0)
+        pretrained = train("xphinet", "X-PhiNet, without labels", pretraining, max_steps=30, gradient_clip_val=1.0)
         opl = AKOrNClassifier(
             oscillators(), pretrained, learning_rate=3e-3, schedule="cosine", augmentation=Augmentation()
         )

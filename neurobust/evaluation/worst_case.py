@@ -101,7 +101,7 @@ class WorstCase:
             "access": stage.attack.access,
             "settings": describe(stage.attack),
             "images": len(indices),
-            "accuracy": statistics.estimate(correct),
+            "accuracy": statistics.estimate(correct if stage.indices is None else self.correct),
             "logged_accuracy": torch.cat(claims).double().mean().item() if claims else None,
             **{name: spent[name] for name in ("forward", "backward", "seconds")},
         }
