@@ -17,6 +17,7 @@ from neurobust.settings import class_path, describe, is_describable, record
 
 FORMAT_VERSION = 1
 _KEY = "neurobust"
+_RUN_FIELDS = {"trainer", "seed", "data", "sources"}
 _OWN_PACKAGES = ("neurobust", "opl", "pcdefense")
 
 _trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
@@ -135,11 +136,13 @@ def parse(saved: Mapping[str, Any], path: str | Path) -> Checkpoint:
             f"{path} was not saved by neurobust. AKOrN.from_reference reads the weights of AKOrN's authors."
         )
     entry = saved[_KEY]
-    if entry["format_version"] > FORMAT_VERSION:
+    if entry.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(
             f"{path} has checkpoint format {entry['format_version']}, and this neurobust reads up to "
             f"{FORMAT_VERSION}. Upgrade neurobust."
         )
+    if "state_dict" not in saved or {"model", "data"} - set(entry) or _RUN_FIELDS - set(entry.get("run", ())):
+        raise InputError(f"{path} is not a whole checkpoint: some of its entries are missing.")
     contents = entry["model"], entry["data"], entry["run"], saved["state_dict"]
     return Checkpoint(Path(path).expanduser(), *contents, has_optimizer=bool(saved.get("optimizer_states")))
 

@@ -194,7 +194,8 @@ def test_bad_checkpoints_are_named(fit, cli, tmp_path):
     [
         ("fit -c baseline/cnn-mnst", "Did you mean baseline/cnn-mnist?"),
         ("fit -c baseline/cnn-mnist --trainer.max_epoch_s 1", "max_epoch_s"),
-        ("fit -c baseline/cnn-mnist --model.learnin_rate 1", "learnin_rate"),
+        ("fit -c baseline/cnn-mnist --model.learnin_rate 1", "error: model: Option 'learnin_rate' is not accepted.\n"),
+        ("fit", "Start from a preset"),
         ("fit -c baseline/cnn-mnist --model.learning_rate -1", "learning_rate must be at least 0"),
         ("fit -c baseline/cnn-mnist --robustness.eps 8", "Did you mean 8/255?"),
         ("fit -c baseline/cnn-mnist --robustness.attacks pdg", "one of audit"),

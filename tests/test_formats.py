@@ -18,7 +18,14 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 def test_a_format_1_checkpoint_gives_its_logits_and_resumes(name, cli):
     images, _ = Npz(FORMAT_1 / "noise.npz").contents.train[:4]
     assert_close(neurobust.load(FORMAT_1 / f"{name}.ckpt")(images), torch.load(FORMAT_1 / "logits.pt")[name])
-    resume = ["--ckpt_path", FORMAT_1 / f"{name}.ckpt", "--data.root", FORMAT_1 / "noise.npz", "--trainer.max_epochs", 2]
+    resume = [
+        "--ckpt_path",
+        FORMAT_1 / f"{name}.ckpt",
+        "--data.root",
+        FORMAT_1 / "noise.npz",
+        "--trainer.max_epochs",
+        2,
+    ]
     assert torch.load(cli("fit", *resume) / "last.ckpt")["epoch"] == 1
 
 

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -17,6 +17,7 @@ import pcdefense  # noqa: F401
 from neurobust import checkpoints
 from neurobust.callbacks import Robustness
 from neurobust.cli.arguments import CommandLine
+from neurobust.cli.parser import Parser
 from neurobust.cli.run_folder import RunFolder
 from neurobust.data import ImageData, own, published  # noqa: F401
 from neurobust.errors import InputError
@@ -43,11 +44,6 @@ def run(arguments: list[str]) -> None:
             raise InputError(str(error)) from error
 
 
-class _Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(f"{message}\nTo see the options: --help, --model.help CLASS or --data.help CLASS.") from ex
-
-
 class _CLI(LightningCLI):
     model: Method
     datamodule: ImageData
@@ -60,7 +56,7 @@ class _CLI(LightningCLI):
             subclass_mode_model=True,
             subclass_mode_data=True,
             args=line.for_parser(),
-            parser_class=_Parser,
+            parser_class=Parser,
             parser_kwargs={"prog": "neurobust"},
             trainer_defaults=_TRAINER_DEFAULTS,
             seed_everything_default=0,

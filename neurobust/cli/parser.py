@@ -1,0 +1,26 @@
+"""LightningCLI's parser, with errors that fit on a line."""
+
+import re
+from typing import Any, NoReturn
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from neurobust.errors import InputError
+
+_HINT = "See --help, --model.help CLASS or --data.help CLASS for the options."
+_NOISE = ("Does not validate against", "Subtypes:", "Errors:", "Expected a <class 'NoneType'>", "Given value", _HINT)
+
+
+class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # An abbreviation would turn some misspelt options into other ones.
+        super().__init__(*args, allow_abbrev=False, **kwargs)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """jsonargparse lists every type it tried, at every level. Only the keys and the causes are kept."""
+        lines = (line.strip(" -") for line in message.replace('Parser key "config":', "").splitlines())
+        text = " ".join(line for line in lines if not line.startswith(_NOISE))
+        text = re.sub(r'Parser key "([^"]*)":', r"\1:", text).strip()
+        if "required" in text and "model" in text:
+            text += ". Start from a preset, such as -c baseline/cnn-mnist, or from --ckpt_path"
+        raise InputError(f"{text.rstrip('.')}.\n{_HINT}") from ex
