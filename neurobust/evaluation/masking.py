@@ -56,7 +56,7 @@ def _of_gradient(seen: Probe) -> Iterator[str]:
 
 def _of_results(state: WorstCase, seen: Probe, audited: bool) -> Iterator[str]:
     if pair := outdone(state):
-        white, other = (f"{outcome.stage.name} leaves {outcome.correct.mean():.1%}" for outcome in pair)
+        white, other = (f"{outcome.stage.name} leaves {outcome.row['accuracy']['value']:.1%}" for outcome in pair)
         yield (
             f"Gradient masking: {other} without the model's gradient, while with it {white}. "
             "An attacker who knows less should not do better."

@@ -17,6 +17,7 @@ from neurobust.evaluation import statistics
 from neurobust.settings import describe
 
 _CHOOSING_DRAWS = 8
+_STANDARD_ERROR = (2 / _CHOOSING_DRAWS) ** 0.5 / 2  # of a difference between two smoothed error rates
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,10 @@ class WorstCase:
             own_margins[batch] = margins.mean(1)
             claims += [] if claim is None else [claim]
             if keep:
-                self._keep_worse(batch, images, margins, predictions)
+                # An attack usually does some harm, so noise in the choosing draws must not hand the clean image back.
+                # The audit needs no such lean: its later stages return to every image that still stands.
+                lean = _STANDARD_ERROR if stage.indices is None and not self.outcomes else 0.0
+                self._keep_worse(batch, images, margins, predictions, lean)
         spent = context.work.spent - before
         row = {
             "name": stage.name,
@@ -140,11 +144,14 @@ class WorstCase:
         margins = losses.margin(choosing, self.context.labels[batch].to(work.device)).nan_to_num(math.inf, math.inf)
         return margins.T.cpu(), losses.predictions(scoring).T.cpu()
 
-    def _keep_worse(self, batch: Tensor, images: Tensor, margins: Tensor, predictions: Tensor) -> None:
+    def _keep_worse(
+        self, batch: Tensor, images: Tensor, margins: Tensor, predictions: Tensor, lean: float = 0.0
+    ) -> None:
         """Compares a smoothed error rate, which a rare huge margin cannot sway, and then the mean margin."""
         if self.context.target.random:
             scale = 2 * self.clean_margins[batch].std(1, keepdim=True).clamp_min(1e-30)
             new, old = ((each / scale).clamp(-1, 1).mean(1) for each in (margins, self.margins[batch]))
+            new = new + lean
         else:
             labels = self.context.labels[batch]
             new, old = ((each[:, 0] != labels).float() for each in (predictions, self.predictions[batch]))
