@@ -70,10 +70,10 @@ def run_demo(folder: Path) -> Comparison:
             augmentation=Augmentation(shift=1),
         )
         purifier = PCnetPurifier(train("cnn", "a CNN", cnn, max_epochs=5))
-        train("pcnet", "a PCnet in front of it", purifier, max_epochs=2)
+        train("pcnet", "a PCnet in front of it", purifier, max_epochs=3)
         views = Augmentation(min_crop_area=0.5, shift=2)
         pretraining = XPhiNetPretrain(oscillators(), projection_dim=128, learning_rate=1e-3, augmentation=views)
-        pretrained = train("xphinet", "X-PhiNet, without labels", pretraining, max_steps=30, gradient_clip_val=1.0)
+        pretrained = train("xphinet", "X-PhiNet, without labels", pretraining, max_steps=50, gradient_clip_val=1.0)
         opl = AKOrNClassifier(
             oscillators(), pretrained, learning_rate=3e-3, schedule="cosine", augmentation=Augmentation()
         )

@@ -36,7 +36,7 @@ def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
         return 2 if gradient.agreement > 0.95 else 8
 
     if seen.informative:
-        yield from on_standing("PGD", PGD(scaled(30), draws_for(seen)))
+        yield from on_standing("PGD", PGD(max(scaled(30), 20), draws_for(seen)))  # cheap, and does most of the work
     elif seen.zero + seen.not_finite < 1:
         yield from on_standing("PGD", PGD(scaled(10), 4))  # little is expected; it shows what the masking is worth
 
