@@ -110,9 +110,18 @@ class AKOrN(nn.Module):
         return each.logsumexp(0) - math.log(self.draws)
 
     def features(
-        self, images: Tensor, initial_state: Tensor | None = None, energies: list[Tensor] | None = None
+        self,
+        images: Tensor,
+        initial_state: Tensor | None = None,
+        energies: list[Tensor] | None = None,
+        states: list[Tensor] | None = None,
     ) -> Tensor:
-        """The last drive, averaged over positions. `energies` receives each step's energy per image, in order."""
+        """The last drive, averaged over positions.
+
+        Args:
+            energies: Receives each step's energy per image, in order.
+            states: Receives each layer's NCHW state on entry and after every step.
+        """
         drive = self.stem((2 * images - 1).contiguous(memory_format=torch.channels_last))
         x = self._draw(drive) if initial_state is None else initial_state
         if x.shape != drive.shape:
@@ -121,7 +130,7 @@ class AKOrN(nn.Module):
             if layer:
                 transition = self.transitions[layer - 1]
                 x, drive = transition(x), transition(drive)
-            x = oscillators(x, drive, energies)
+            x = oscillators(x, drive, energies, states)
             drive = readout(x)
         return drive.mean((2, 3))
 

@@ -56,19 +56,26 @@ class KuramotoLayer(nn.Module):
         self.coupling = Coupling(channels, kernel_size)
         self.rotation = nn.Parameter(torch.full((2,) if shared_rotation else (channels // 2, 2), 0.5**0.5))
 
-    def forward(self, x: Tensor, drive: Tensor, energies: list[Tensor] | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, drive: Tensor, energies: list[Tensor] | None = None, states: list[Tensor] | None = None
+    ) -> Tensor:
         """Evolves the NCHW state `x`. Each step appends its energy per image, -sum(x y), to `energies` if given."""
         order, couple = self.coupling.operator(x)
         dtype = torch.promote_types(self.rotation.dtype, torch.float32)  # phases need more than half precision
         drive = self.drive_norm(drive).permute(order).to(dtype).contiguous()
         x = self._unit(x.permute(order).to(dtype).contiguous())
         frequency = self.rotation.norm(dim=-1).to(dtype).expand(x.shape[-1] // 2)
+        back = [order.index(d) for d in range(4)]
         for _ in range(self.steps):
+            if states is not None:
+                states.append(x.permute(back))
             field = drive + couple(x.to(self.rotation.dtype))
             if energies is not None:
                 energies.append(-(x * field).movedim(order.index(0), 0).flatten(1).sum(1))
             x = self._step(x, field, frequency)
-        return x.permute([order.index(d) for d in range(4)]).to(self.rotation.dtype, memory_format=torch.channels_last)
+        if states is not None:
+            states.append(x.permute(back))
+        return x.permute(back).to(self.rotation.dtype, memory_format=torch.channels_last)
 
     def _step(self, x: Tensor, field: Tensor, frequency: Tensor) -> Tensor:
         if self.oscillator_dim == 2:
