@@ -11,6 +11,7 @@ from neurobust.attacks.transfer import objectives_of, straight_through
 from neurobust.errors import InputError
 from neurobust.evaluation.masking import outdone
 from neurobust.evaluation.probe import Probe, probe
+from neurobust.evaluation.protocols import PROTOCOLS
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.settings import require
 
@@ -86,6 +87,7 @@ SUITES: dict[str, Suite] = {
     "pgd": lambda state, seen, effort: iter([Stage("PGD", PGD(steps=math.ceil(20 * effort)))]),
     "autoattack": _fixed({"AutoAttack": AutoAttack("standard")}),
     "autoattack-rand": _fixed({"AutoAttack-rand": AutoAttack("rand")}),
+    **{name: _fixed(attacks) for name, attacks in PROTOCOLS.items()},
 }
 
 
