@@ -129,11 +129,17 @@ def read(path: str | Path) -> Checkpoint:
     return parse(read_tensors(path), path)
 
 
+def is_checkpoint(saved: Mapping[str, Any]) -> bool:
+    """Whether neurobust saved this dict."""
+    return _KEY in saved
+
+
 def parse(saved: Mapping[str, Any], path: str | Path) -> Checkpoint:
     """Finds neurobust's entries in the dict that was read from `path`."""
-    if _KEY not in saved:
+    if not is_checkpoint(saved):
         raise InputError(
-            f"{path} was not saved by neurobust. AKOrN.from_reference reads the weights of AKOrN's authors."
+            f"{path} was not saved by neurobust. Give a plain state dict to the command as --weights. In Python, "
+            "AKOrN.from_reference reads those of AKOrN's authors."
         )
     entry = saved[_KEY]
     if entry.get("format_version", 0) > FORMAT_VERSION:

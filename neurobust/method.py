@@ -1,5 +1,6 @@
 """What every trainable method shares: self-describing checkpoints, a check of the data, and metrics."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,11 +74,22 @@ class Method(LightningModule):
     def start_fresh(self) -> None:
         """Reads starting weights from elsewhere, unless the module already has its own."""
 
+    def total_steps(self, needed_by: str) -> float:
+        """The optimiser steps of the whole fit."""
+        if not 1 <= (steps := self.trainer.estimated_stepping_batches) < math.inf:
+            raise InputError(f"{needed_by} needs an end: set max_epochs or max_steps.")
+        return steps
+
     def validation_step(self, batch: Sequence[Tensor], index: int) -> None:
-        self.evaluate_batch("val", *batch)
+        self._evaluate_in_full_precision("val", *batch)
 
     def test_step(self, batch: Sequence[Tensor], index: int) -> None:
-        self.evaluate_batch("test", *batch)
+        self._evaluate_in_full_precision("test", *batch)
+
+    def _evaluate_in_full_precision(self, stage: str, images: Tensor, labels: Tensor) -> None:
+        """Clean and attacked figures need one arithmetic, whichever the training uses."""
+        with torch.autocast(images.device.type, enabled=False):
+            self.evaluate_batch(stage, images, labels)
 
     def evaluate_batch(self, stage: str, images: Tensor, labels: Tensor) -> None:
         """Logs the metrics of a validation or test batch."""

@@ -1,4 +1,4 @@
-"""The baseline classifiers of the PCnet paper. The defaults are its MNIST models."""
+"""The papers' baseline classifiers. The defaults are the PCnet paper's MNIST models and the OPL paper's ResNet-50."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from neurobust.errors import InputError
 from neurobust.settings import at_least, recorded
+
+_RESNET_BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 
 
 def _dense(sizes: Sequence[int]) -> nn.Sequential:
@@ -78,3 +81,69 @@ class CNN(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.dense(self.stages(2 * images - 1 if self.centre else images))
+
+
+def _normalised(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+    return [convolution, nn.BatchNorm2d(outputs)]
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.outputs = 4 * width if bottleneck else width
+        layers = (
+            [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
+            if bottleneck
+            else [(inputs, width, 3, stride), (width, width, 3, 1)]
+        )
+        parts = [part for layer in layers for part in (*_normalised(*layer), nn.ReLU(inplace=True))]
+        self.branch = nn.Sequential(*parts[:-1])
+        reshaped = stride > 1 or inputs != self.outputs
+        self.shortcut = nn.Sequential(*(_normalised(inputs, self.outputs, 1, stride) if reshaped else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.branch(x) + self.shortcut(x)).relu_()
+
+
+class ResNet(nn.Module):
+    """A residual network (He et al.), built and initialised as torchvision's. It maps pixels to [-1, 1] first.
+
+    Args:
+        depth: 18, 34, 50 or 101.
+        channels: Width of the first stage. Each of the other three doubles it.
+        num_classes: Number of logits.
+        in_channels: Channels of an image.
+        small_stem: Begin with a 3 x 3 convolution that keeps the resolution, as is usual on CIFAR. ImageNet's stem
+            shrinks the image to a quarter of its side.
+    """
+
+    @recorded
+    def __init__(
+        self, depth: int = 50, channels: int = 64, num_classes: int = 10, in_channels: int = 3, small_stem: bool = False
+    ) -> None:
+        super().__init__()
+        at_least(1, channels=channels, in_channels=in_channels)
+        at_least(2, num_classes=num_classes)
+        if depth not in _RESNET_BLOCKS:
+            raise InputError(f"depth must be one of {', '.join(map(str, _RESNET_BLOCKS))}, not {depth}.")
+        self.stem = (
+            nn.Sequential(*_normalised(in_channels, channels, 3), nn.ReLU(inplace=True))
+            if small_stem
+            else nn.Sequential(*_normalised(in_channels, channels, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+        )
+        self.blocks, self.feature_dim = nn.Sequential(), channels
+        for stage, count in enumerate(_RESNET_BLOCKS[depth]):
+            for index in range(count):
+                block = _Residual(self.feature_dim, channels * 2**stage, 2 if stage and not index else 1, depth >= 50)
+                self.blocks.append(block)
+                self.feature_dim = block.outputs
+        self.head = nn.Linear(self.feature_dim, num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        """The last block's output, averaged over positions."""
+        return self.blocks(self.stem((2 * images - 1).contiguous(memory_format=torch.channels_last))).mean((2, 3))

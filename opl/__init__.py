@@ -1,7 +1,7 @@
 """Oscillatory predictive learning (Habibi et al.): AKOrN, pretrained with X-PhiNet."""
 
 from opl.akorn import AKOrN
-from opl.classifier import AKOrNClassifier
-from opl.pretrain import XPhiNetPretrain
+from opl.classifier import AKOrNClassifier, ResNetClassifier
+from opl.pretrain import BYOLPretrain, SimSiamPretrain, XPhiNetPretrain
 
-__all__ = ["AKOrN", "AKOrNClassifier", "XPhiNetPretrain"]
+__all__ = ["AKOrN", "AKOrNClassifier", "BYOLPretrain", "ResNetClassifier", "SimSiamPretrain", "XPhiNetPretrain"]

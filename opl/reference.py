@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from neurobust.checkpoints import read_tensors
 from neurobust.errors import InputError
+from neurobust.state_dicts import StateDict
 
 _RENAMED = {
     r"conv0\.": "stem.",
@@ -21,19 +21,37 @@ _RENAMED = {
     r"layers\.(\d+)\.3\.1\.fn\.fn\.(\d)\.fn\.": r"readouts.\1.residual.\2.",
     r"layers\.(\d+)\.3\.2\.fn\.": r"readouts.\1.output.",
 }
-_PREFIXES = ("ema_model.", "ema_model.0.", "0.", "")  # averaged weights, a slow encoder's backbone, a bare model
+_STEM = "conv0.weight"
+_IN_ENCODER = "0."  # a saved slow encoder has its projector under 1.
+
+
+def _backbone(saved: StateDict) -> StateDict:
+    saved = saved.unwrapped([_STEM, _IN_ENCODER + _STEM])
+    return saved if _STEM in saved.tensors else saved.under(_IN_ENCODER)
+
+
+def holds(saved: StateDict) -> bool:
+    """Whether there is an AKOrN in its authors' layout."""
+    return {_STEM, "layers.0.2.c_norm.weight"} <= _backbone(saved).tensors.keys()
+
+
+def is_encoder(saved: StateDict) -> bool:
+    """Whether the AKOrN was saved from pretraining, and so has learned no classes."""
+    return holds(saved) and _STEM not in saved.unwrapped([_STEM]).tensors
 
 
 def translate(source: str | Path | Mapping[str, Any]) -> dict[str, Tensor]:
     """Finds the AKOrN in a file or state dict and gives its weights our names."""
-    name = "The state dict" if isinstance(source, Mapping) else str(source)
-    saved = source if isinstance(source, Mapping) else read_tensors(source)
-    saved = saved.get("model_state_dict", saved)
-    prefix = next((prefix for prefix in _PREFIXES if f"{prefix}conv0.weight" in saved), None)
-    if prefix is None:
+    return renamed(StateDict.read(source))
+
+
+def renamed(saved: StateDict) -> dict[str, Tensor]:
+    """The AKOrN's weights under our names."""
+    name, tensors = saved.name, _backbone(saved).tensors
+    if _STEM not in tensors:
         raise InputError(f"{name} holds no AKOrN in its authors' layout: it has no conv0.weight.")
     weights = {}
-    for key, value in ((k.removeprefix(prefix), v) for k, v in saved.items() if k.startswith(prefix)):
+    for key, value in tensors.items():
         if key == "gamma":
             if (value != 1).any():
                 raise InputError(f"{name} has gamma = {value.tolist()}; only gamma = 1 is supported.")
@@ -43,6 +61,8 @@ def translate(source: str | Path | Mapping[str, Any]) -> dict[str, Tensor]:
             weights[re.sub(pattern, _RENAMED[pattern], key, count=1)] = value
         else:
             raise InputError(f"{name} holds {key}, which an AKOrN with convolutional coupling does not have.")
+    if missing := {"head.weight", "oscillators.0.rotation"} - weights.keys():
+        raise InputError(f"{name} is not a whole AKOrN: nothing in it gives {' or '.join(sorted(missing))}.")
     return weights
 
 

@@ -3,41 +3,10 @@
 import copy
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from opl.akorn import AKOrN
-
-
-def _normalised(inputs: int, outputs: int) -> list[nn.Module]:
-    return [nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs)]
-
-
-def _bottleneck(width: int) -> nn.Sequential:
-    return nn.Sequential(*_normalised(width, width // 4), nn.ReLU(), nn.Linear(width // 4, width))
-
-
-def _negative_cosine(prediction: Tensor, target: Tensor) -> Tensor:
-    return -F.cosine_similarity(prediction, target.detach())
-
-
-class Encoder(nn.Module):
-    """f: the backbone's pooled features through a three-layer projector."""
-
-    def __init__(self, backbone: AKOrN, width: int) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.projector = nn.Sequential(
-            *_normalised(backbone.feature_dim, width),
-            nn.ReLU(),
-            *_normalised(width, width),
-            nn.ReLU(),
-            *_normalised(width, width),
-        )
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.projector(self.backbone.features(images))
+from neurobust.averaging import follow
+from opl.simsiam import Backbone, Siamese, negative_cosine, two_layers
 
 
 class Losses(NamedTuple):
@@ -48,13 +17,12 @@ class Losses(NamedTuple):
     orientation: Tensor
 
 
-class XPhiNet(nn.Module):
+class XPhiNet(Siamese):
     """The encoder f, predictor h, decoder g and slow encoder f_long."""
 
-    def __init__(self, backbone: AKOrN, width: int) -> None:
-        super().__init__()
-        self.encoder = Encoder(backbone, width)
-        self.predictor, self.decoder = _bottleneck(width), _bottleneck(width)
+    def __init__(self, backbone: Backbone, width: int) -> None:
+        super().__init__(backbone, width)
+        self.decoder = two_layers(width, width // 4, width)
         self.slow_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
 
     def forward(self, first: Tensor, second: Tensor, plain: Tensor) -> Losses:
@@ -63,12 +31,11 @@ class XPhiNet(nn.Module):
         z1, z2 = self.encoder(first), self.encoder(second)
         p1, p2 = self.predictor(z1), self.predictor(z2)
         return Losses(
-            cosine=(_negative_cosine(p1, z2) + _negative_cosine(p2, z1)) / 2,
+            cosine=negative_cosine((p1, p2), (z2, z1)),
             squared_error=((self.decoder(p1) - slow).square() + (self.decoder(p2) - slow).square()).mean(1) / 2,
-            orientation=(_negative_cosine(p1, slow) + _negative_cosine(p2, slow)) / 2,
+            orientation=negative_cosine((p1, p2), (slow, slow)),
         )
 
-    @torch.no_grad()
     def update_slow_encoder(self, momentum: float) -> None:
         """slow <- momentum slow + (1 - momentum) fast. BatchNorm statistics stay the slow encoder's own."""
-        torch._foreach_lerp_(list(self.slow_encoder.parameters()), list(self.encoder.parameters()), 1 - momentum)
+        follow(self.slow_encoder, self.encoder, 1 - momentum)

@@ -19,9 +19,9 @@ LAYERS = [
     "method",
     "resuming",
     "evaluation",
-    "attacks",
+    "attacks state_dicts",
     "report data networks checkpoints",
-    "assets caching images notices outputs settings",
+    "assets averaging caching images notices optimizers outputs settings",
     "errors lazy",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
