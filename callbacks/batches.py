@@ -1,10 +1,11 @@
 """Gathers the first images of an evaluation loop, in order and each once, whatever the number of ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
@@ -15,8 +16,15 @@ from neurobust.errors import InputError
 def check_batch(batch: Any) -> None:
     """Refuses a batch that the evaluator would refuse."""
     if not isinstance(batch, Sequence) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
-        raise InputError(f"The robustness callback needs batches of (images, labels), not {type(batch).__name__}.")
+        raise InputError(f"The callback needs batches of (images, labels), not {type(batch).__name__}.")
     checked_images(batch[0])
+
+
+def first_loader(trainer: Trainer) -> Any:
+    """The first loader of the running validation or test."""
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+    return loaders[0] if isinstance(loaders, list | tuple) else loaders
 
 
 class FirstImages:

@@ -9,7 +9,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from neurobust.attacks import Attack, Threat
-from neurobust.callbacks.batches import FirstImages, check_batch
+from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
 from neurobust.callbacks.subject import subject_of
 from neurobust.data import CIFAR10C, ImageData
 from neurobust.errors import InputError
@@ -29,7 +29,8 @@ class Robustness(Callback):
     It leaves the model and the random generators as they were, so training runs the same with or without it.
 
     Args:
-        attacks: audit, pgd, autoattack, autoattack-rand, or a dict of attacks. The default is pgd in fit, else audit.
+        attacks: A suite (audit, pgd, autoattack, autoattack-rand, or a paper's) or a dict of attacks. The default is
+            pgd in fit, else audit.
         norm: linf or l2.
         eps: The budget, such as 8/255. The default is 8/255 (linf) or 0.5 (l2), and on MNIST 0.1 or 1.5.
         images: How many images to attack. The default is 256 in fit, else all.
@@ -44,6 +45,7 @@ class Robustness(Callback):
         name: The model's name in the report.
         resume_dir: Outside fit, keeps finished work until the end, so that the same command goes on after a kill.
             The default is .unfinished in the Trainer's default_root_dir.
+        noise_sweep: Outside fit, standard deviations of Gaussian noise at which to measure accuracy, for a curve.
 
     Attributes:
         report: The latest result.
@@ -66,17 +68,22 @@ class Robustness(Callback):
         batch_size: int | None = None,
         name: str | None = None,
         resume_dir: str | Path | None = None,
+        noise_sweep: Sequence[float] = (),
     ) -> None:
         suite_for("pgd" if attacks is None else attacks)
         for budget in (eps, *eps_sweep):
             self.norm = Threat.parse(norm, budget).norm
-        at_least(0, every_n_epochs=every_n_epochs)
+        at_least(0, every_n_epochs=every_n_epochs, noise_sweep=min(noise_sweep, default=None))
         at_least(1, images=images, draws=draws, batch_size=batch_size, steps_sweep=min(steps_sweep, default=None))
         at_least(0.001, effort=effort)
         self.attacks, self.eps, self.images, self.every_n_epochs = attacks, eps, images, every_n_epochs
         self.seed, self.corruptions, self.name, self.resume_dir = seed, corruptions, name, resume_dir
         self._always: Mapping[str, Any] = {"effort": effort, "draws": draws, "batch_size": batch_size}
-        self._sweeps: Mapping[str, Any] = {"eps_sweep": eps_sweep, "steps_sweep": steps_sweep}
+        self._sweeps: Mapping[str, Any] = {
+            "eps_sweep": eps_sweep,
+            "steps_sweep": steps_sweep,
+            "noise_sweep": noise_sweep,
+        }
         self.report: Report | None = None
         self._seen: FirstImages | None = None
 
@@ -148,9 +155,7 @@ class Robustness(Callback):
 
     def _evaluate(self, trainer: Trainer, model: LightningModule, seen: FirstImages) -> Report:
         fitting, distributed = trainer.state.fn == TrainerFn.FITTING, trainer.world_size > 1
-        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-        loader = loaders[0] if isinstance(loaders, list | tuple) else loaders
+        loader = first_loader(trainer)
         images, labels = seen.gather(loader, distributed)
         data = getattr(trainer, "datamodule", None)  # it may be left from an earlier call
         split = data.name_of(getattr(loader, "dataset", None)) if isinstance(data, ImageData) else None

@@ -16,7 +16,7 @@ def subject_of(
         data="unnamed" if data is None else data.title,
         split=split or ("test" if trainer.testing else "validation"),
         class_names=None if data is None else data.contents.class_names,
-        checkpoint=None if trainer.ckpt_path is None else str(trainer.ckpt_path),
+        checkpoint=getattr(model, "imported", None) if trainer.ckpt_path is None else str(trainer.ckpt_path),
         # Flags may have changed the network since, as `draws` does.
         training=history and {**history, "network": describe(getattr(model, "network", None))},
         training_seed=getattr(model, "training_seed", None),

@@ -111,8 +111,11 @@ class AKOrNClassifier(FineTuning):
     network: AKOrN
 
     def import_weights(self, saved: StateDict) -> None:
-        """Also takes the key layout of the AKOrN and OPL authors' code."""
-        super().import_weights(replace(saved, tensors=reference.renamed(saved)) if reference.holds(saved) else saved)
+        """Also takes the key layout of the AKOrN and OPL authors' code. From a slow encoder, it takes no head."""
+        if reference.holds(saved):
+            new_head = self.network.head.state_dict(prefix="head.") if reference.is_encoder(saved) else {}
+            saved = replace(saved, tensors=reference.renamed(saved) | new_head)
+        super().import_weights(saved)
 
 
 class ResNetClassifier(FineTuning):

@@ -6,6 +6,13 @@ from collections.abc import Sequence
 
 from neurobust.errors import InputError
 
+_STEPS = {
+    "fit": "both stages of training",
+    "pretrain": "pretraining",
+    "finetune": "training on labels",
+    "validate": "each evaluation",
+}
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -16,21 +23,36 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("fit", help="train a model, as in: fit -c baseline/cnn-mnist")
     commands.add_parser("validate", help="attack a model and write a report, as in: validate --ckpt_path last.ckpt")
+    commands.add_parser("flops", help="count what a fit would cost, as in: flops -c opl/pretrain-cifar10")
     demo = commands.add_parser("demo", help="train and attack three models on a bundled sample of MNIST")
     demo.add_argument("--out", default="runs/demo", help="folder to write; if it is in use, a number is added")
     report = commands.add_parser("report", help="compare runs, as HTML, Markdown, CSV and LaTeX")
     report.add_argument("paths", nargs="+", metavar="DIR", help="folders to search for report.json, or such files")
     report.add_argument("--out", default="runs/comparison", help="folder to write; if it is in use, a number is added")
+    paper = commands.add_parser("reproduce", help="rerun a table of a paper, as in: reproduce opl/table-5")
+    paper.add_argument("table", help="its name, such as opl/table-1 or opl/figure-3; a miss lists them")
+    paper.add_argument("--out", default="runs/opl", help="folder of the runs; finished ones are used again")
+    paper.add_argument("--data.root", dest="data_root", metavar="DIR", help="where the data is")
+    paper.add_argument("--seeds", type=int, help="models to train for each figure; the default is the paper's number")
+    paper.add_argument("--dry_run", action="store_true", help="list the commands still to run, and the figures so far")
+    for name, steps in _STEPS.items():
+        paper.add_argument(f"--{name}", default="", metavar="'ARGS'", help=f"further arguments for {steps}")
     return parser
 
 
 def _run(arguments: list[str]) -> None:
-    if arguments[:1] in (["fit"], ["validate"]):
+    if arguments[:1] in (["fit"], ["validate"], ["flops"]):
         from neurobust.cli.training import run
 
         run(arguments)
         return
     options = _parser().parse_args(arguments)
+    if options.command == "reproduce":
+        from neurobust.cli.reproduce import reproduce
+
+        changes = {name: getattr(options, name) for name in _STEPS}
+        reproduce(options.table, options.out, options.data_root, options.seeds, changes, options.dry_run)
+        return
     from neurobust.outputs import empty_folder
 
     if options.command == "demo":

@@ -12,11 +12,14 @@ from typing import Any
 import yaml
 
 from neurobust import checkpoints
+from neurobust.attacks.adversary import Adversary
+from neurobust.cli.importing import model_for
 from neurobust.configs import presets
 from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
 from neurobust.resuming import TRAINER_SETTINGS
 from neurobust.settings import class_path, describe
+from neurobust.state_dicts import StateDict
 
 _CONFIG_FLAGS = ("-c", "--config")
 _CLASS_KEYS = ("trust", "class_path", "model", "data", "network")
@@ -40,7 +43,7 @@ class CommandLine:
             else:
                 flags += (
                     [flag, value]
-                    if equals and flag.lstrip("-").rpartition(".")[2] in (*_CLASS_KEYS, "ckpt_path")
+                    if equals and flag.lstrip("-").rpartition(".")[2] in (*_CLASS_KEYS, "ckpt_path", "weights")
                     else [word]
                 )
         return cls(arguments[0], configs, flags)
@@ -52,13 +55,27 @@ class CommandLine:
 
     @cached_property
     def checkpoint(self) -> checkpoints.Checkpoint | None:
-        given = [config["ckpt_path"] for config in self.configs if "ckpt_path" in config]
-        given += [value for flag, value in pairwise(self.flags) if flag == "--ckpt_path"]
-        return None if not given or given[-1] in (None, "null") else checkpoints.read(str(given[-1]))
+        path = self._path("ckpt_path")
+        return None if path is None else checkpoints.read(path)
+
+    @cached_property
+    def weights(self) -> StateDict | None:
+        """The file of `--weights`. A checkpoint wins over one that a config names, as when such a run is resumed."""
+        if (path := self._path("weights")) is None:
+            return None
+        if self.checkpoint is not None and "--weights" in self.flags:
+            raise InputError("--ckpt_path and --weights both give the model its weights. Use one of them.")
+        return None if self.checkpoint else StateDict.read(path)
+
+    def _path(self, key: str) -> str | None:
+        given = [config[key] for config in self.configs if key in config]
+        given += [value for flag, value in pairwise(self.flags) if flag == f"--{key}"]
+        return None if not given or given[-1] in (None, "null") else str(given[-1])
 
     def for_parser(self) -> list[str]:
         stored = self.checkpoint
         configs = [_stored_config(stored, self.command), *self.configs] if stored else self.configs
+        configs = [model_for(self.weights), *configs] if self.weights else configs
         words = [word for config in configs for word in ("--config", json.dumps(config, default=str))]
         return [self.command, *words, *self.flags, *(["--ckpt_path", str(stored.path)] if stored else [])]
 
@@ -92,10 +109,10 @@ def _stored_config(stored: checkpoints.Checkpoint, command: str) -> dict[str, An
 
 
 def _as_config(description: Any) -> Any:
-    """The parser takes an augmentation as its fields alone."""
+    """The parser takes an augmentation or an adversary as its fields alone."""
     if not isinstance(description, dict):
         return description
-    if description.get("class_path") == class_path(Augmentation):
+    if description.get("class_path") in map(class_path, (Augmentation, Adversary)):
         return description["init_args"]
     return {key: _as_config(value) for key, value in description.items()}
 

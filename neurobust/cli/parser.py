@@ -9,6 +9,13 @@ from neurobust.errors import InputError
 
 _HINT = "See --help, --model.help CLASS or --data.help CLASS for the options."
 _NOISE = ("Does not validate against", "Subtypes:", "Errors:", "Expected a <class 'NoneType'>", "Given value", _HINT)
+_OTHER_BACKBONE = re.compile(r" ?Import path \S+ does not correspond to a subclass of (AKOrN|ResNet)\.?")
+_IF_MISSING = {
+    "model": "Start from a preset, such as -c baseline/cnn-mnist, or from --ckpt_path",
+    "network": "Name its class, as in --model.network my_nets.Net",
+    "data": "Name the data, as in --data CIFAR10",
+    "source": "Give the other model's checkpoint, as in --robustness.attacks.transfer.source best.ckpt",
+}
 
 
 class Parser(LightningArgumentParser):
@@ -21,6 +28,9 @@ class Parser(LightningArgumentParser):
         lines = (line.strip(" -") for line in message.replace('Parser key "config":', "").splitlines())
         text = " ".join(line for line in lines if not line.startswith(_NOISE))
         text = re.sub(r'Parser key "([^"]*)":', r"\1:", text).strip()
-        if "required" in text and "model" in text:
-            text += ". Start from a preset, such as -c baseline/cnn-mnist, or from --ckpt_path"
+        if not (rest := _OTHER_BACKBONE.sub("", text).strip()).endswith(":"):
+            text = rest
+        missing = re.search(r"required.*?(network|model|data|source)", text)
+        if missing and _IF_MISSING[missing[1]] not in text:
+            text = f"{text.rstrip('.')}. {_IF_MISSING[missing[1]]}"
         raise InputError(f"{text.rstrip('.')}.\n{_HINT}") from ex

@@ -13,11 +13,13 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from neurobust.callbacks import Robustness
+from neurobust.callbacks.last_step import ValidateLastStep
 from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.method import Method
 from neurobust.outputs import new_folder
 from neurobust.settings import describe, one_of
+from opl import DynamicsPictures
 
 
 class RunFolder:
@@ -26,6 +28,7 @@ class RunFolder:
     def __init__(self, command: str, built: Namespace, model: Method, data: ImageData) -> None:
         self._built, self._model, self._fitting = built, model, command == "fit"
         self._validating = len(data.evaluation_split()[1]) > 0 and built.trainer.limit_val_batches != 0
+        self._can_probe = hasattr(model, "represent") and data.contents.train is not None
         self._root = Path(built.trainer.default_root_dir or ".").expanduser()
         self._path = self._root / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{type(model).__name__}"
         self._first_rank = getattr(rank_zero_only, "rank", 0) == 0  # Lightning tells the others where it writes
@@ -65,6 +68,15 @@ class RunFolder:
         if asked:
             robustness.check(self._model, self._fitting)
         given = built.trainer.callbacks if isinstance(built.trainer.callbacks, list) else [built.trainer.callbacks]
+        for callback in given:
+            if isinstance(callback, DynamicsPictures):
+                callback.check(self._model)
+        if self._can_probe and built.knn.images:
+            callbacks.append(built.knn)
+        elif "knn" in monitor:
+            raise InputError(f"{monitor} needs the kNN probe, which knn.images 0 turns off.")
+        if self._fitting and self._validating:
+            callbacks.append(ValidateLastStep())
         if built.trainer.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in given):
             callbacks.append(TQDMProgressBar())  # the attacks' bars are tqdm's, and Rich's would draw over them
         if self._fitting and built.trainer.enable_checkpointing is not False:

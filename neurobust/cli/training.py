@@ -1,4 +1,4 @@
-"""`fit` and `validate`, on LightningCLI."""
+"""`fit`, `validate` and `flops`, on LightningCLI."""
 
 import inspect
 import pkgutil
@@ -15,9 +15,12 @@ from torch import nn
 import opl  # noqa: F401  # imported so that --model and --data take bare class names
 import pcdefense  # noqa: F401
 from neurobust import checkpoints
-from neurobust.callbacks import Robustness
+from neurobust.callbacks import KNNProbe, Robustness
 from neurobust.cli.arguments import CommandLine
+from neurobust.cli.flops import training_cost
+from neurobust.cli.importing import import_weights
 from neurobust.cli.parser import Parser
+from neurobust.cli.precision import default_precision
 from neurobust.cli.run_folder import RunFolder
 from neurobust.data import ImageData, own, published  # noqa: F401
 from neurobust.errors import InputError
@@ -34,12 +37,13 @@ _TRAINER_DEFAULTS = {
 
 
 def run(arguments: list[str]) -> None:
-    """Runs `fit` or `validate`."""
-    line = CommandLine.read(arguments)
+    """Runs `fit`, `validate`, or `flops`, which takes the arguments of `fit`."""
+    counting = arguments[0] == "flops"
+    line = CommandLine.read(["fit", *arguments[1:]] if counting else arguments)
     sys.path.append(str(Path.cwd()))  # a user's own model is usually in a file here
     with checkpoints.trusting(line.named_classes()), quiet_lightning():
         try:
-            _CLI(line)
+            (_Counting if counting else _CLI)(line)
         except MisconfigurationException as error:
             raise InputError(str(error)) from error
 
@@ -71,6 +75,13 @@ class _CLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(Robustness, "robustness")
+        parser.add_class_arguments(KNNProbe, "knn")
+        parser.add_argument(
+            "--weights",
+            type=str | None,
+            help="A plain state dict for the network: of your own class, named by --model.network, or saved by the "
+            "AKOrN or OPL authors' code. validate attacks these weights, and fit starts from them.",
+        )
         parser.add_argument(
             "--monitor",
             type=str | None,
@@ -96,20 +107,28 @@ class _CLI(LightningCLI):
             built = self.config_init[self.subcommand]
             self.model = built.model
             self._check_model()
-            with RunFolder(self.subcommand, built, self.model, self.datamodule) as folder:
-                self.trainer = self._instantiate_trainer({**built.trainer, **folder.trainer_settings}, folder.callbacks)
+            if self.subcommand == "fit" and built.trainer.precision is None and not built.trainer.plugins:
+                precision = default_precision(self.model, built.trainer.accelerator)
+                config.trainer.precision = built.trainer.precision = precision
+            self._prepare_run(self.subcommand, built)
         except (ValueError, TypeError) as error:
             raise InputError(str(error)) from error
+
+    def _prepare_run(self, command: str, built: Namespace) -> None:
+        with RunFolder(command, built, self.model, self.datamodule) as folder:
+            self.trainer = self._instantiate_trainer({**built.trainer, **folder.trainer_settings}, folder.callbacks)
 
     def _check_model(self) -> None:
         self.model.check_fits(self.datamodule)
         if (stored := self._line.checkpoint) is not None:
             self.model.check_checkpoint(stored, self.datamodule, self.subcommand == "fit")
             checkpoints.load_weights(self.model, stored.weights, stored.path)
+        elif self._line.weights is not None:
+            import_weights(self.model, self._line.weights, self.subcommand == "fit")
         elif self.subcommand == "fit":
             self.model.start_fresh()
         elif checkpoints.is_own(type(getattr(self.model, "network", self.model))):  # a user's may load its own weights
-            raise InputError("validate needs --ckpt_path. Without it this model's weights are random.")
+            raise InputError("validate needs --ckpt_path or --weights. Without them this model's weights are random.")
 
     def fit(self, **arguments: Any) -> None:
         self.trainer.fit(**arguments, weights_only=True)
@@ -119,6 +138,16 @@ class _CLI(LightningCLI):
 
     def validate(self, **arguments: Any) -> None:
         self.trainer.validate(**arguments, weights_only=True)
+
+
+class _Counting(_CLI):
+    """Builds what `fit` would, and prints its cost. It trains nothing and writes nothing."""
+
+    def _prepare_run(self, command: str, built: Namespace) -> None:
+        print(training_cost(self.model, self.datamodule, built.trainer))
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        pass
 
 
 def _recording(cls: type, *args: Any, **arguments: Any) -> Any:

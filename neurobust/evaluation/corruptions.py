@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neurobust.attacks import Threat, losses
-from neurobust.attacks.context import Array, attacking
+from neurobust.attacks import Attack, Threat, losses
+from neurobust.attacks.context import Array, Context, attacking
+from neurobust.attacks.isolation import exact_float32
 from neurobust.evaluation import statistics
 
 
@@ -21,12 +22,19 @@ def corruption_accuracy(
     ]
 
 
+def right_after(context: Context, change: Attack | None, name: str) -> Tensor:
+    """Whether one draw of the model gets each image right, after the change if there is one."""
+
+    def right(batch: Tensor) -> Tensor:
+        images, labels = context.take(batch)
+        images = images if change is None else change.candidates(context, batch)[0]
+        with exact_float32():
+            return (losses.predictions(context.target.logits(images))[0] == labels).cpu()
+
+    return torch.cat(context.work.map(name, right, context.batches(torch.arange(len(context.labels)))))
+
+
 def _accuracy(model: nn.Module, images: Array, labels: Array, seed: int, distributed: bool) -> dict[str, Any]:
     with attacking(model, images, labels, Threat("linf", 0), seed, distributed=distributed) as context:
-
-        def right(batch: Tensor) -> Tensor:
-            part, classes = context.take(batch)
-            return (losses.predictions(context.target.logits(part))[0] == classes).cpu()
-
-        correct = torch.cat(context.work.map("corrupted", right, context.batches(torch.arange(len(labels)))))
+        correct = right_after(context, None, "corrupted")
     return {"images": len(correct), "accuracy": statistics.estimate(correct)}

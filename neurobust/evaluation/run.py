@@ -57,6 +57,7 @@ def evaluate(
     draws: int = 20,
     eps_sweep: Sequence[float | str] = (),
     steps_sweep: Sequence[int] = (),
+    noise_sweep: Sequence[float] = (),
     subject: Subject | None = None,
     batch_size: int | None = None,
     resume_dir: str | Path | None = None,
@@ -69,7 +70,7 @@ def evaluate(
         model: Maps NCHW images in [0, 1] to logits. It may be random. It is left as it was found.
         images: Floats in [0, 1], NCHW.
         labels: The class of each image.
-        attacks: `audit`, `pgd`, `autoattack`, `autoattack-rand`, or a dict of attacks.
+        attacks: `audit`, `pgd`, `autoattack`, `autoattack-rand`, a paper's suite, or a dict of attacks.
         norm: `linf` or `l2`.
         eps: The budget, such as `8 / 255`. The default is 8/255 for Linf and 0.5 for L2.
         seed: Fixes every random choice.
@@ -78,6 +79,7 @@ def evaluate(
         draws: Draws of a random model that each image is scored on.
         eps_sweep: Further budgets at which to run the attacks, for a curve.
         steps_sweep: Numbers of steps at which to run PGD, for a curve.
+        noise_sweep: Standard deviations of Gaussian noise at which to measure accuracy, for a curve.
         subject: Names for the report.
         batch_size: The most images in one pass. The default is 128 on a CPU and 512 on a GPU, fewer if they are large.
         resume_dir: Keeps finished work here until the end, so that the same call goes on after a kill.
@@ -87,6 +89,7 @@ def evaluate(
     threat, suite, subject = Threat.parse(norm, eps), suite_for(attacks), subject or Subject()
     budgets = [Threat.parse(norm, budget).eps for budget in eps_sweep]
     at_least(1, draws=draws, steps_sweep=min(steps_sweep, default=1))
+    at_least(0, noise_sweep=min(noise_sweep, default=0))
     at_least(0.001, effort=effort)
     with attacking(model, images, labels, threat, seed, unlabelled, batch_size, distributed, progress) as context:
         target, work = context.target, context.work
@@ -96,7 +99,15 @@ def evaluate(
         settings = {"threat": threat, "attacks": attacks, "effort": effort, "draws": draws}
         if resume_dir is not None:
             inputs = (target.model, identity.behaviour(context), context.images, context.labels, context.pool)
-            rest = (seed, budgets, list(steps_sweep), target.batch_size, work.ranks, work.device.type)
+            rest = (
+                seed,
+                budgets,
+                list(steps_sweep),
+                list(noise_sweep),
+                target.batch_size,
+                work.ranks,
+                work.device.type,
+            )
             key = identity.digest(inputs, settings, rest, version("neurobust"), str(torch.__version__))
             work.folder = Path(resume_dir).expanduser() / key
 
@@ -110,6 +121,7 @@ def evaluate(
         warnings = masking.warnings_for(state, seen, audited=attacks == "audit")
         curves = {"steps": sweeps.over_steps(state, steps_sweep)}
         curves["eps"] = sweeps.over_eps(state, budgets, run)
+        curves["noise"] = sweeps.over_noise(state, noise_sweep)
         work.finish()
 
         # With no name and no training record, nothing says that other weights are the same model at another seed.
@@ -124,6 +136,7 @@ def evaluate(
                 "checkpoint": subject.checkpoint,
                 "training_seed": subject.training_seed,
                 "weights": identity.digest(target.model),
+                "weights_in_use": _weights_in_use(model),
                 "random": target.random,
                 "averaged_draws": max(arguments_of(part).get("draws", 1) for part in model.modules()),
             },
@@ -146,6 +159,11 @@ def evaluate(
             "gallery": summary.gallery(state, names),
         }
         return Report(record, state.images, context.labels)
+
+
+def _weights_in_use(model: nn.Module) -> str | None:
+    """What a model that holds several sets of weights says of the one it classifies with."""
+    return next(filter(None, (getattr(part, "weights_in_use", None) for part in model.modules())), None)
 
 
 def _name_of(model: nn.Module) -> str:

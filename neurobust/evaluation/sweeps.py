@@ -1,12 +1,18 @@
-"""Robust accuracy as the budget or the number of steps grows."""
+"""Accuracy as the budget, the number of steps or the noise grows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from neurobust.attacks import BIM, PGD
+import torch
+from torch import Tensor
+
+from neurobust.attacks import BIM, PGD, GaussianNoise, Threat
+from neurobust.evaluation.corruptions import right_after
 from neurobust.evaluation.statistics import estimate
 from neurobust.evaluation.worst_case import Stage, WorstCase
+
+_NOISE_DRAWS = 3
 
 
 def over_eps(state: WorstCase, budgets: Sequence[float], run: Callable[[WorstCase], None]) -> list[dict[str, Any]]:
@@ -35,3 +41,14 @@ def over_steps(state: WorstCase, counts: Sequence[int]) -> list[dict[str, Any]]:
         state.absorb(alone)
         points.append({"at": steps, "accuracy": estimate(alone.correct)})
     return points
+
+
+def over_noise(state: WorstCase, deviations: Sequence[float]) -> list[dict[str, Any]]:
+    """Accuracy under Gaussian noise cut to [0, 1], over three draws of it. No budget applies, and no worst case."""
+    unbounded = replace(state.context, threat=Threat("linf", 1.0))
+
+    def right(deviation: float) -> Tensor:
+        draws = [right_after(unbounded, GaussianNoise(deviation), f"noise {n + 1}") for n in range(_NOISE_DRAWS)]
+        return torch.stack(draws).double().mean(0)
+
+    return [{"at": deviation, "accuracy": estimate(right(deviation))} for deviation in sorted(set(deviations))]

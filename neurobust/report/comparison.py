@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from neurobust.errors import InputError
 from neurobust.outputs import replacing
 from neurobust.report import page, tables
 from neurobust.report.grouping import grouped
 from neurobust.report.record import Report
+
+
+def _mean_noise(runs: Sequence[tables.Record]) -> list[tuple[float, float]]:
+    """Each level of noise, with the runs' mean accuracy at it."""
+    levels = zip(*(run["curves"].get("noise", ()) for run in runs), strict=True)
+    return [(points[0]["at"], fmean(point["accuracy"]["value"] for point in points)) for points in levels]
 
 
 class Comparison:
@@ -23,6 +30,9 @@ class Comparison:
             if names.count(row["model"]) > 1:
                 row["model"] = f"{row['model']} [{number}]"
         self.titles = [str(row["model"]) for row, runs in zip(self.rows, groups, strict=True) for _ in runs]
+        names = [str(row["model"]) for row in self.rows]
+        self.details = tables.details(groups, names)
+        self.noise = {name: curve for name, runs in zip(names, groups, strict=True) if (curve := _mean_noise(runs))}
 
     @classmethod
     def find(cls, paths: Iterable[str | Path]) -> "Comparison":
@@ -39,15 +49,10 @@ class Comparison:
         return tables.as_text(self.rows)
 
     def save(self, folder: str | Path) -> Path:
-        """Writes `report.html`, `table.md`, `table.csv` and `table.tex` there, and returns the path of the page."""
+        """Writes `report.html`, and `table` and `details` as Markdown, CSV and LaTeX. Returns the path of the page."""
         folder = Path(folder).expanduser()
-        texts = {
-            "report.html": page.render(self.records, self.rows, self.titles),
-            "table.md": tables.as_markdown(self.rows),
-            "table.csv": tables.as_csv(self.rows),
-            "table.tex": tables.as_latex(self.rows),
-        }
-        for name, text in texts.items():
-            with replacing(folder / name) as file:
-                file.write(text.encode())
+        tables.save(self.rows, folder / "table")
+        tables.save(self.details, folder / "details")
+        with replacing(folder / "report.html") as file:
+            file.write(page.render(self.records, self.rows, self.titles, self.details, self.noise).encode())
         return folder / "report.html"

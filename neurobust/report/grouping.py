@@ -11,7 +11,9 @@ def grouped(records: Sequence[Record]) -> list[list[Record]]:
     experiments: dict[str, dict[tuple[str, int], Record]] = {}
     for record in records:
         corruptions = [(row["kind"], row["severity"], row["images"]) for row in record["corruptions"]]
-        runs = experiments.setdefault(f"{record['group']}{corruptions}", {})
+        points = [(name, point["at"]) for name, curve in record["curves"].items() for point in curve]
+        key = f"{record['group']}{corruptions}{points}{record['model'].get('weights_in_use')}"
+        runs = experiments.setdefault(key, {})
         runs.setdefault((record["model"]["weights"], record["seed"]), record)
     groups: dict[tuple[str, int], list[Record]] = {}
     for experiment, runs in experiments.items():

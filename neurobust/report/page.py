@@ -1,6 +1,6 @@
 """The self-contained HTML page."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import yaml
@@ -24,6 +24,13 @@ def _template() -> Template:
     return environment.get_template("page.html")
 
 
-def render(records: Sequence[tables.Record], rows: Sequence[tables.Row] = (), titles: Sequence[str] = ()) -> str:
-    """A section for each record, after the comparison table if there is one."""
-    return _template().render(records=records, rows=rows, titles=titles or [record["name"] for record in records])
+def render(
+    records: Sequence[tables.Record],
+    rows: Sequence[tables.Row] = (),
+    titles: Sequence[str] = (),
+    details: Sequence[tables.Row] = (),
+    noise: Mapping[str, Sequence[tuple[float, float]]] | None = None,
+) -> str:
+    """A section for each record, after the comparison if there is one: its tables, and each model's noise curve."""
+    titles = titles or [record["name"] for record in records]
+    return _template().render(records=records, rows=rows, titles=titles, details=details, noise=noise)

@@ -6,7 +6,10 @@ import re
 import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from neurobust.outputs import replacing
 
 Record = Mapping[str, Any]
 
@@ -37,7 +40,14 @@ def corruption_mean(record: Record) -> float:
     return statistics.fmean(row["accuracy"]["value"] for row in record["corruptions"])
 
 
-def _spread(values: Sequence[float]) -> Spread:
+def logged_accuracy(record: Record) -> float | None:
+    """The lowest figure that another library claimed for its own attack."""
+    return min(
+        (row["logged_accuracy"] for row in record["attacks"] if row["logged_accuracy"] is not None), default=None
+    )
+
+
+def spread(values: Sequence[float]) -> Spread:
     return Spread(100 * statistics.fmean(values), 100 * statistics.stdev(values) if len(values) > 1 else None)
 
 
@@ -48,21 +58,60 @@ def comparison(groups: Sequence[Sequence[Record]]) -> list[Row]:
         first, figures = runs[0], [run["accuracy"]["expected"] for run in runs]
         attacked = bool(first["attacks"]) or first["suite"] != "custom"
         corrupted = [corruption_mean(run) for run in runs if run["corruptions"]]
+        logged = [figure for run in runs if (figure := logged_accuracy(run)) is not None]
         rows.append(
             {
                 "model": first["name"],
+                "weights": first["model"].get("weights_in_use"),
+                "draws averaged": draws if (draws := first["model"]["averaged_draws"]) > 1 else None,
                 "data": f"{first['data']['name']}, {first['data']['split']}",
                 "images": first["data"]["images"],
                 "threat": first["threat"]["text"] if attacked else None,
                 "attacks": first["suite"] if attacked else None,
                 "runs": len(runs),
-                "clean %": _spread([each["clean"]["value"] for each in figures]),
-                "robust %": _spread([each["robust"]["value"] for each in figures]) if attacked else None,
-                "corrupted %": _spread(corrupted) if corrupted else None,
+                "clean %": spread([each["clean"]["value"] for each in figures]),
+                "robust %": spread([each["robust"]["value"] for each in figures]) if attacked else None,
+                "as logged %": spread(logged) if logged else None,
+                "corrupted %": spread(corrupted) if corrupted else None,
                 "warnings": sum(len(run["warnings"]) for run in runs),
             }
         )
+    return without_empty_columns(rows)
+
+
+def without_empty_columns(rows: Sequence[Row]) -> list[Row]:
     return [{key: row[key] for key in row if any(other[key] is not None for other in rows)} for row in rows]
+
+
+def figures_of(record: Record) -> dict[str, float]:
+    """Every accuracy of an evaluation, by a name that is the same in its repeats."""
+    headline = record["accuracy"]["expected"]
+    figures = {"clean": headline["clean"]["value"]}
+    for attack in record["attacks"] if record["suite"] != "audit" else ():  # the audit's stages vary from run to run
+        name = attack["name"] + (" (the attack)" if attack["name"] in ("clean", "worst case") else "")
+        figures[name] = attack["accuracy"]["value"]
+        if attack["logged_accuracy"] is not None:
+            figures[f"{name}, as logged"] = attack["logged_accuracy"]
+    if record["attacks"]:
+        figures["worst case"] = headline["robust"]["value"]
+    for curve, points in record["curves"].items():
+        figures |= {f"{curve} {point['at']:.4g}": point["accuracy"]["value"] for point in points}
+    for kind in dict.fromkeys(row["kind"] for row in record["corruptions"]):
+        figures[kind] = corruption_mean({"corruptions": [row for row in record["corruptions"] if row["kind"] == kind]})
+    if record["corruptions"]:
+        figures["mean over corruptions"] = corruption_mean(record)
+    return figures
+
+
+def details(groups: Sequence[Sequence[Record]], titles: Sequence[str]) -> list[Row]:
+    """One row for each figure of each group: by attack, point of a curve and corruption."""
+    rows: list[Row] = []
+    for runs, title in zip(groups, titles, strict=True):
+        each = [figures_of(run) for run in runs]
+        for name in each[0]:
+            values = [figures[name] for figures in each if name in figures]
+            rows.append({"model": title, "figure": name, "runs": len(values), "accuracy %": spread(values)})
+    return rows
 
 
 def _cells(rows: Sequence[Row]) -> list[list[str]]:
@@ -105,6 +154,13 @@ def as_csv(rows: Sequence[Row]) -> str:
     return file.getvalue()
 
 
+def save(rows: Sequence[Row], stem: Path) -> None:
+    """Writes the table to that path with `.md`, `.csv` and `.tex` added."""
+    for suffix, render in (("md", as_markdown), ("csv", as_csv), ("tex", as_latex)):
+        with replacing(stem.with_name(f"{stem.name}.{suffix}")) as file:
+            file.write(render(rows).encode())
+
+
 def summary(record: Record) -> str:
     """One evaluation, for a terminal."""
     figures = record["accuracy"]["expected"]
@@ -115,9 +171,12 @@ def summary(record: Record) -> str:
         lines.append((attack["name"], percent(attack["accuracy"]) + suffix))
     if record["attacks"]:
         lines.append(("robust: the worst case", percent(figures["robust"])))
+    lines += [(f"noise of {p['at']:g}", percent(p["accuracy"])) for p in record["curves"].get("noise", ())]
     if record["corruptions"]:
         lines.append(("mean over corruptions", f"{corruption_mean(record):.1%}"))
     data = record["data"]
     title = f"{record['name']}, {record['threat']['text']}"
+    if weights := record["model"].get("weights_in_use"):
+        lines.append(("weights", weights))
     table = as_text([{title: name, f"{data['images']} images, {data['split']}": figure} for name, figure in lines])
     return "\n\n".join([table, *(textwrap.fill(f"WARNING: {warning}", 100) for warning in record["warnings"])])

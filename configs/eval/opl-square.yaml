@@ -1,0 +1,3 @@
+# The OPL paper's black-box attack: Square, with 5,000 queries.
+robustness:
+  attacks: opl-square

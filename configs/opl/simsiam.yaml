@@ -1,0 +1,3 @@
+# Stack on pretraining for SimSiam in place of X-PhiNet (Table 8).
+model:
+  class_path: opl.SimSiamPretrain

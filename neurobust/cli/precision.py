@@ -1,0 +1,17 @@
+"""The arithmetic that `fit` uses unless it is told another."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch.accelerators import CUDAAccelerator
+
+from neurobust.method import Method
+from opl.simsiam import Backbone
+
+
+def default_precision(model: Method, accelerator: Any) -> str:
+    """bf16-mixed to train an AKOrN or a ResNet on a CUDA device with native bfloat16, and otherwise 32-true."""
+    large = model.automatic_optimization and any(isinstance(part, Backbone) for part in model.modules())
+    wanted = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
+    native = large and wanted and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bf16-mixed" if native else "32-true"

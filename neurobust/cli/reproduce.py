@@ -1,0 +1,106 @@
+"""`reproduce`: runs the commands behind a paper's table, and sets our figures beside the paper's."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from neurobust.cli.steps import Step
+from neurobust.errors import InputError
+from neurobust.outputs import new_folder
+from neurobust.report import Comparison, Report, tables
+from neurobust.settings import at_least, one_of
+from opl.paper import TABLES, Figure, Model
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Makes the steps of figures.
+
+    Attributes:
+        root: The folder of all steps.
+        data: The arguments that say where the data is.
+        changes: The user's further arguments, by the steps that they are for.
+        seeds: How many models each figure is a mean of, if not as in the paper.
+    """
+
+    root: Path
+    data: Sequence[str]
+    changes: Mapping[str, Sequence[str]]
+    seeds: int | None
+
+    def validations(self, figure: Figure) -> list[Step]:
+        return [self._validation(figure, seed) for seed in range(self.seeds or figure.seeds)]
+
+    def _validation(self, figure: Figure, seed: int) -> Step:
+        source = figure.evaluation.source
+        words = (
+            *("validate", "--ckpt_path", self._trained(figure.model, seed), *figure.evaluation.arguments.split()),
+            *([self._trained(source, seed)] if source else []),
+            *self.changes["validate"],
+        )
+        return Step(self.root, "validate", words)
+
+    def _trained(self, model: Model, seed: int) -> Step:
+        def fit(stage: str, arguments: str, *more: str | Step) -> Step:
+            given = (*self.data, "--seed_everything", str(seed), *self.changes["fit"], *self.changes[stage])
+            return Step(self.root, stage, ("fit", *arguments.split(), *more, *given))
+
+        if model.pretrain is None:
+            return fit("finetune", model.finetune)
+        return fit("finetune", model.finetune, "--model.pretrained", fit("pretrain", model.pretrain))
+
+
+def _words(name: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"--{name} cannot be split into arguments: {error}.") from error
+
+
+def _row(figure: Figure, reports: Sequence[Report], changes: str) -> tables.Row:
+    measured = [each[figure.name] for report in reports if figure.name in (each := tables.figures_of(report.record))]
+    return {
+        "model": figure.model.name,
+        "evaluation": figure.evaluation.name,
+        "figure": figure.name,
+        "paper": figure.paper,
+        "ours %": tables.spread(measured) if measured else None,
+        "runs": len(measured),
+        "test images": reports[0].record["data"]["images"] if reports else None,
+        "warnings": sum(len(report.warnings) for report in reports) if reports else None,
+        "settings": "changed" if changes else None,
+    }
+
+
+def reproduce(
+    table: str, out: str, data_root: str | None, seeds: int | None, changes: Mapping[str, str], dry_run: bool
+) -> None:
+    """Runs, or with `dry_run` only lists, the steps that have not finished, and prints the table."""
+    one_of(TABLES, table=table)
+    at_least(1, seeds=seeds)
+    data = [] if data_root is None else ["--data.root", data_root]
+    plan = Plan(Path(out).expanduser(), data, {name: _words(name, text) for name, text in changes.items()}, seeds)
+    validations = {figure: plan.validations(figure) for figure in TABLES[table]}
+    needed = {step.folder: step for steps in validations.values() for last in steps for step in last.with_needs()}
+    waiting = [step for step in needed.values() if not step.done]
+    for number, step in enumerate(waiting, 1):
+        print(f"# {number} of {len(waiting)}\n{step}", flush=True)
+        if not dry_run:
+            step.run()
+
+    changed = " ".join(f"--{name} {shlex.quote(text)}" for name, text in changes.items() if text)
+    rows, reports = [], {}
+    for figure, steps in validations.items():
+        for step in steps:
+            if step not in reports and (report := step.report):
+                report.record["name"], reports[step] = figure.model.name, report
+        rows.append(_row(figure, [reports[step] for step in steps if step in reports], changed))
+    rows = tables.without_empty_columns(rows)
+    print(f"\n{tables.as_text(rows)}")
+    if changed:
+        print(f"\nOurs are not at the paper's settings: {changed}")
+    if not dry_run:
+        folder = new_folder(plan.root / table.rpartition("/")[2])
+        tables.save(rows, folder / "paper")
+        print(f"\nReport: {Comparison(list(reports.values())).save(folder)}")

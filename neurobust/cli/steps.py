@@ -1,0 +1,74 @@
+"""Commands that run once: each has a folder named after its settings, and goes on where it stopped."""
+
+import hashlib
+import json
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from neurobust.cli.arguments import CommandLine
+from neurobust.errors import InputError
+from neurobust.report import Report
+
+
+def launch(words: Sequence[str]) -> None:
+    """In a process of its own, because Lightning starts further ranks by repeating a process's command line."""
+    if status := subprocess.run([sys.executable, "-m", "neurobust", *words], check=False).returncode:
+        raise InputError(f"The command above ended with status {status}. What had finished is kept for the next try.")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One `fit` or `validate` under `root`. Another step among its words stands for that step's checkpoint."""
+
+    root: Path
+    kind: str
+    words: tuple["str | Step", ...]
+
+    @property
+    def folder(self) -> Path:
+        """It depends on what the configs hold, so a changed preset is never taken for finished work."""
+        line = CommandLine.read([word.folder.name if isinstance(word, Step) else word for word in self.words])
+        settings = json.dumps([line.configs, line.flags], default=str)
+        return self.root / f"{self.kind}-{hashlib.sha256(settings.encode()).hexdigest()[:10]}"
+
+    @property
+    def checkpoint(self) -> Path:
+        """The weights at the end of a fit. The file appears only then."""
+        return self.folder / "final.ckpt"
+
+    @property
+    def report(self) -> Report | None:
+        found = self._newest("report.json")
+        return found and Report.load(found)
+
+    @property
+    def done(self) -> bool:
+        return self.checkpoint.is_file() or self._newest("report.json") is not None
+
+    @property
+    def arguments(self) -> list[str]:
+        words = [str(word.checkpoint) if isinstance(word, Step) else word for word in self.words]
+        stopped = self._newest("last.ckpt")
+        resume = ["--ckpt_path", str(stopped)] if stopped else []
+        return [*words, "--trainer.default_root_dir", str(self.folder), *resume]
+
+    def __str__(self) -> str:
+        return shlex.join(["neurobust", *self.arguments])
+
+    def with_needs(self) -> list["Step"]:
+        """The steps whose checkpoints it reads, in an order in which they can run, and then itself."""
+        return [*(step for word in self.words if isinstance(word, Step) for step in word.with_needs()), self]
+
+    def run(self) -> None:
+        launch(self.arguments)
+        if trained := self._newest("last.ckpt"):
+            trained.replace(self.checkpoint)
+        if not self.done:
+            raise InputError(f"The command above left neither a last.ckpt nor a report in {self.folder}.")
+
+    def _newest(self, name: str) -> Path | None:
+        return max(self.folder.glob(f"*/{name}"), key=lambda path: path.stat().st_mtime, default=None)
