@@ -1,7 +1,9 @@
 """AKOrN: artificial Kuramoto oscillatory neurons (Miyato et al., ICLR 2025), with convolutional coupling."""
 
 import math
+import weakref
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -9,32 +11,20 @@ from torch import Tensor, nn
 
 from neurobust.errors import InputError
 from neurobust.settings import at_least, recorded
-from opl import reference
-from opl.kuramoto import KuramotoLayer, as_complex
+from opl import memory, reference
+from opl.kuramoto import KuramotoLayer
+from opl.readout import Readout
 
 _KERNEL_SIZES = (9, 7, 5)  # deeper layers keep the last
 _STORED_STATE_SIZE = 32
 
 
-def _block(channels: int) -> nn.Sequential:
-    return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(inplace=True), nn.Conv2d(channels, channels, 3, padding=1))
-
-
-class Readout(nn.Module):
-    """Turns oscillators into the next drive: lengths of linear combinations of them, then three convolutions."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.pairs = nn.Conv2d(channels, 2 * channels, 3, padding=1)
-        self.bias = nn.Parameter(torch.zeros(channels))
-        self.residual = nn.Sequential(_block(channels), _block(channels))
-        self.output = _block(channels)
-
-    def forward(self, x: Tensor) -> Tensor:
-        pairs = self.pairs(x).permute(0, 2, 3, 1)
-        lengths = as_complex(pairs.to(torch.promote_types(pairs.dtype, torch.float32))).abs()
-        drive = (lengths + self.bias).to(pairs.dtype).permute(0, 3, 1, 2)
-        return self.output(drive + self.residual(drive))
+def _cpu_autocast_pays() -> bool:
+    """A CPU without the instructions would emulate half precision, many times slower than it runs float32."""
+    half, supports = torch.get_autocast_dtype("cpu") == torch.float16, torch.ops.mkldnn
+    return torch.backends.mkldnn.is_available() and (
+        supports._is_mkldnn_fp16_supported() if half else supports._is_mkldnn_bf16_supported()
+    )
 
 
 class AKOrN(nn.Module):
@@ -88,6 +78,7 @@ class AKOrN(nn.Module):
         self.head = nn.Linear(widths[-1], num_classes)
         state = torch.randn(channels, _STORED_STATE_SIZE, _STORED_STATE_SIZE) if deterministic else None
         self.register_buffer("stored_state", state)
+        weakref.finalize(self, memory.release).atexit = False
 
     @classmethod
     def from_reference(
@@ -122,6 +113,14 @@ class AKOrN(nn.Module):
             energies: Receives each step's energy per image, in order.
             states: Receives each layer's NCHW state on entry and after every step.
         """
+        if torch.compiler.is_compiling():  # the parts that gain from compiling see to that themselves
+            return torch.compiler.disable(self._features)(images, initial_state, energies, states)
+        with torch.autocast("cpu", enabled=False) if images.is_cpu and not _cpu_autocast_pays() else nullcontext():
+            return self._features(images, initial_state, energies, states)
+
+    def _features(
+        self, images: Tensor, initial_state: Tensor | None, energies: list[Tensor] | None, states: list[Tensor] | None
+    ) -> Tensor:
         drive = self.stem((2 * images - 1).contiguous(memory_format=torch.channels_last))
         x = self._draw(drive) if initial_state is None else initial_state
         if x.shape != drive.shape:
@@ -131,13 +130,12 @@ class AKOrN(nn.Module):
                 transition = self.transitions[layer - 1]
                 x, drive = transition(x), transition(drive)
             x = oscillators(x, drive, energies, states)
-            drive = readout(x)
-        return drive.mean((2, 3))
+            drive = readout(x, pooled=layer == len(self.readouts) - 1)
+        return drive
 
     def _draw(self, like: Tensor) -> Tensor:
         batch, channels, height, width = like.shape
         if self.stored_state is None:
-            noise = torch.randn(height, width, batch, channels, dtype=self.stem.weight.dtype, device=like.device)
-            return noise.permute(2, 3, 0, 1)
+            return memory.empty((batch, height, width, channels), self.stem.weight).normal_().permute(0, 3, 1, 2)
         tiled = self.stored_state.tile(math.ceil(height / _STORED_STATE_SIZE), math.ceil(width / _STORED_STATE_SIZE))
         return tiled[:, :height, :width].expand_as(like)

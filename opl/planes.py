@@ -1,99 +1,133 @@
-"""A "same" convolution as five real matrix products.
+"""A "same" convolution as a few batched matrix products: tiles to planes, a C x C product in each plane, and back.
 
-Along one axis, a k-tap convolution of n samples is a circular one of length n + k // 2. The DFT makes that a product
-per frequency, and Gauss's trick writes each complex product as three real ones, called planes here:
-
-    y = synthesis @ ((analysis @ x) * (taps @ w))
-
-In two dimensions the same holds along H and along W, and the product in each plane is a C x C matrix.
-Feature maps are laid out (H, W, B, C), so that every step is `mm` or `bmm`.
+Feature maps are (B, H, W, C). A CPU takes a few images and one group of planes at a time, so that the products stay in
+cache, and its `bmm` is fast only if it writes contiguously. A GPU takes everything at once.
 """
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-_CPU_BLOCK = 2**19  # elements worked on at a time, so that the middle three products stay in cache
+from opl import memory
+from opl.schemes import Scheme, Shape, Transform
+
+_CPU_BLOCK = 2**19  # elements in the planes of one group
+_GRADIENT_TILES = 256  # the fewest whose share of the kernel's gradient is worth taking out of planes
 
 
-class Axis(NamedTuple):
-    """The three matrices of one axis: (planes, n), (planes, k) and (n, planes)."""
-
-    analysis: Tensor
-    taps: Tensor
-    synthesis: Tensor
-
-    def transposed(self) -> "Axis":
-        """The axis of the adjoint convolution."""
-        return Axis(self.synthesis.T, self.taps, self.analysis.T)
+def in_blocks(x: Tensor) -> bool:
+    return x.is_cpu
 
 
-def plane_count(size: int, kernel_size: int) -> int:
-    """One plane for each real frequency and three for each conjugate pair."""
-    period = size + kernel_size // 2
-    return 3 * ((period - 1) // 2) + 2 - period % 2
+def tile_counts(shape: Shape, size: Sequence[int]) -> tuple[int, int]:
+    return math.ceil(size[0] / shape.tile[0]), math.ceil(size[1] / shape.tile[1])
 
 
-@lru_cache(maxsize=256)
-def axis(size: int, kernel_size: int, dtype: torch.dtype, device: torch.device) -> Axis:
-    """The matrices for `size` samples and `kernel_size` taps, computed in float64."""
-    period = size + kernel_size // 2
-    positions = torch.arange(size, dtype=torch.float64, device="cpu")
-    offsets = torch.arange(kernel_size, dtype=torch.float64, device="cpu") - kernel_size // 2
-    planes = []
-    for frequency in range(period // 2 + 1):
-        angle = 2 * math.pi * frequency / period
-        cos, sin = (angle * positions).cos(), (angle * positions).sin()
-        real, imaginary = (angle * offsets).cos(), (angle * offsets).sin()
-        if 2 * frequency % period == 0:
-            planes.append((cos, real, cos / period))
-        else:
-            planes.append((cos - sin, real, 2 * (cos - sin) / period))
-            planes.append((cos, imaginary - real, -2 * sin / period))
-            planes.append((-sin, real + imaginary, -2 * cos / period))
-    analysis, taps, synthesis = (torch.stack(rows).to(device, dtype) for rows in zip(*planes, strict=True))
-    return Axis(analysis, taps, synthesis.T)
+def images_at_once(shape: Shape, batch: int, size: Sequence[int], channels: int, least: int = 1) -> int:
+    """As many as fit a CPU's cache, but enough to pay for reading the spectrum once more."""
+    groups, planes = shape.planes
+    tiles = max(_CPU_BLOCK // (planes * channels), min(channels // 2, 256) if groups == 1 else 128, least)
+    return math.ceil(batch / math.ceil(batch * math.prod(tile_counts(shape, size)) / tiles))
 
 
-def spectrum_of(weight: Tensor, rows: Axis, columns: Axis) -> Tensor:
-    """Turns an (out, in, k, k) kernel into (row planes, column planes, in, out)."""
-    outputs, inputs, size, _ = weight.shape
-    along_width = columns.taps @ weight.permute(2, 3, 1, 0).reshape(size, size, -1)
-    return (rows.taps @ along_width.flatten(1)).view(len(rows.taps), -1, inputs, outputs)
+def spectrum_of(weight: Tensor, scheme: Scheme) -> Tensor:
+    """Turns an (out, in, k, k) kernel into (groups, planes of a group, in, out)."""
+    spectrum = memory.empty((*scheme.shape.planes, *weight.shape[:2]), weight)
+    for groups, planes in _analyse(_contiguous(weight.permute(0, 2, 3, 1)), scheme.taps):
+        spectrum[groups].flatten(0, 1).copy_(planes)
+    return spectrum.mT
 
 
-def convolve(x: Tensor, spectrum: Tensor, rows: Axis, columns: Axis) -> Tensor:
-    """Convolves (H, W, B, C) maps with a kernel that keeps the number of channels."""
-    height, width, batch, channels = x.shape
-    result = x.new_empty(height, width, batch, channels)
-    lines = (rows.analysis @ x.reshape(height, -1)).view(-1, width, batch * channels)
-    for block in _blocks(lines, columns):
-        planes = (columns.analysis @ lines[block]).view(-1, batch, channels)
-        mixed = planes @ spectrum[block].flatten(0, 1)
-        torch.matmul(columns.synthesis, mixed.view(-1, len(columns.taps), batch * channels), out=lines[block])
-    torch.mm(rows.synthesis, lines.flatten(1), out=result.view(height, -1))
-    return result
+def convolve(x: Tensor, spectrum: Tensor, scheme: Scheme, addends: Sequence[Tensor], result: Tensor) -> None:
+    """result <- the convolution of x, plus the addends, which have its shape."""
+    shape = scheme.shape
+    for images in _chunks(x, result, shape):
+        tiles = _gather(x[images], shape, shape.margin)
+        mixed = (_mix(planes, spectrum[groups].flatten(0, 1)) for groups, planes in _analyse(tiles, scheme.analysis))
+        tiles = _synthesise(mixed, scheme.synthesis, (len(tiles), *shape.tile, result.shape[3]))
+        _scatter(tiles, [addend[images] for addend in addends], result[images])
 
 
-def kernel_gradient(x: Tensor, gradient: Tensor, rows: Axis, columns: Axis) -> Tensor:
+def kernel_gradient(x: Tensor, gradient: Tensor, scheme: Scheme) -> Tensor:
     """The (out, in, k, k) gradient of the kernel, given the input of `convolve` and the gradient of its result."""
-    height, width, batch, channels = x.shape
-    size = rows.taps.shape[1]
-    x_lines = (rows.analysis @ x.reshape(height, -1)).view(-1, width, batch * channels)
-    gradient_lines = (rows.synthesis.T @ gradient.reshape(height, -1)).view_as(x_lines)
-    along_height = x.new_empty(len(x_lines), size, channels * channels)
-    for block in _blocks(x_lines, columns):
-        x_planes = (columns.analysis @ x_lines[block]).view(-1, batch, channels)
-        gradient_planes = (columns.synthesis.T @ gradient_lines[block]).view_as(x_planes)
-        products = (gradient_planes.mT @ x_planes).view(-1, len(columns.taps), channels * channels)
-        torch.matmul(columns.taps.T, products, out=along_height[block])
-    return (rows.taps.T @ along_height.flatten(1)).view(size, size, channels, channels).permute(2, 3, 0, 1)
+    shape, size = scheme.shape, scheme.shape.kernel_size
+    total = memory.empty((gradient.shape[3], size, size, x.shape[3]), x).zero_()
+    for images in _chunks(x, gradient, shape, _GRADIENT_TILES):
+        of_input = _analyse(_gather(x[images], shape, shape.margin), scheme.analysis)
+        of_gradient = _analyse(_gather(gradient[images], shape, (0, 0)), scheme.synthesis)
+        products = (_mix(back.mT, planes) for (_, planes), (_, back) in zip(of_input, of_gradient, strict=True))
+        total += _synthesise(products, scheme.taps, total.shape)
+    return _contiguous(total.permute(0, 3, 1, 2))
 
 
-def _blocks(lines: Tensor, columns: Axis) -> Iterator[slice]:
-    count = max(1, _CPU_BLOCK // (len(columns.taps) * lines.shape[2])) if lines.is_cpu else len(lines)
-    return (slice(start, start + count) for start in range(0, len(lines), count))
+def _chunks(x: Tensor, result: Tensor, shape: Shape, least: int = 1) -> Iterator[slice]:
+    channels = max(x.shape[3], result.shape[3])
+    size = images_at_once(shape, len(x), x.shape[1:3], channels, least) if in_blocks(x) else len(x)
+    return (slice(start, start + size) for start in range(0, len(x), size))
+
+
+def _gather(x: Tensor, shape: Shape, margin: tuple[int, int]) -> Tensor:
+    """Cuts (B, H, W, C) into (tiles, rows, columns, C), with zeros past the edges."""
+    batch, height, width, channels = x.shape
+    (down, across), (rows, columns), (top, left) = tile_counts(shape, (height, width)), shape.tile, margin
+    padded = (batch, down * rows + 2 * top, across * columns + 2 * left, channels)
+    if x.shape != padded:
+        x, inner = memory.empty(padded, x).zero_(), x
+        x[:, top : top + height, left : left + width] = inner
+    windows = x.unfold(1, rows + 2 * top, rows).unfold(2, columns + 2 * left, columns).movedim(3, 5)
+    return _contiguous(windows).flatten(0, 2)
+
+
+def _scatter(tiles: Tensor, addends: Sequence[Tensor], result: Tensor) -> None:
+    batch, height, width, channels = result.shape
+    _, rows, columns, _ = tiles.shape
+    maps = tiles.view(batch, -1, math.ceil(width / columns), rows, columns, channels).transpose(2, 3)
+    if height % rows or width % columns:
+        maps = maps.flatten(3, 4).flatten(1, 2)[:, :height, :width]
+    if not addends:
+        result.view(maps.shape).copy_(maps)
+        return
+    torch.add(maps, addends[0].view(maps.shape), out=result.view(maps.shape))
+    for addend in addends[1:]:
+        result.add_(addend)
+
+
+def _analyse(tiles: Tensor, transform: Transform) -> Iterator[tuple[slice, Tensor]]:
+    """Yields some groups at a time, with their planes as (planes, tiles, C)."""
+    count, channels = len(tiles), tiles.shape[3]
+    lines = tiles if transform.rows is None else _apply(transform.rows, tiles.flatten(2))
+    lines = lines.view(count, -1, transform.within.shape[1], channels)
+    step = 1 if in_blocks(tiles) else lines.shape[1]
+    planes = memory.empty((count * step, len(transform.within), channels), tiles)
+    for start in range(0, lines.shape[1], step):
+        _apply(transform.within, lines[:, start : start + step].flatten(0, 1), planes)
+        yield slice(start, start + step), planes.view(count, -1, channels).transpose(0, 1)
+
+
+def _mix(planes: Tensor, spectrum: Tensor) -> Tensor:
+    out = memory.empty((*planes.shape[:2], spectrum.shape[2]), planes, None if in_blocks(planes) else (1, 0, 2))
+    return torch.bmm(planes, spectrum, out=out)
+
+
+def _synthesise(blocks: Iterator[Tensor], transform: Transform, shape: Sequence[int]) -> Tensor:
+    """The transpose of `_analyse`: from its blocks of planes to tiles of this shape."""
+    (rows, within), (count, *_, channels) = transform, shape
+    groups, parts = (1, [within.T]) if rows is None else (len(rows) // 2, within.T.chunk(2))
+    order = (1, 2, 0, 3, 4) if in_blocks(within) else None
+    lines = memory.empty((count, groups, len(parts), len(parts[0]), channels), within, order)
+    for planes, some in zip(blocks, lines.split(1 if in_blocks(within) else groups, 1), strict=True):
+        stack = planes.transpose(0, 1).view(-1, len(within), channels)
+        for index, part in enumerate(parts):
+            _apply(part, stack, some[:, :, index].view(-1, len(part), channels))
+    return (lines if rows is None else _apply(rows.T, lines.view(count, len(rows), -1))).view(shape)
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() else memory.empty(x.shape, x).copy_(x)
+
+
+def _apply(matrix: Tensor, stack: Tensor, out: Tensor | None = None) -> Tensor:
+    out = memory.empty((len(stack), len(matrix), stack.shape[2]), stack) if out is None else out
+    return torch.bmm(matrix.expand(len(stack), -1, -1), stack, out=out)

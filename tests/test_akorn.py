@@ -3,23 +3,20 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from plain import PlainAKOrN
 from torch.testing import assert_close
 
 from neurobust import InputError
-from opl import AKOrN, reference
-from opl.coupling import Coupling
+from opl import AKOrN, akorn, memory, pixelwise, planes, reference
+from opl.convolution import Convolution
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def force(net, use_planes):
+def force(net, side):
     for module in net.modules():
-        if isinstance(module, Coupling):
-            module.use_planes = use_planes
+        if isinstance(module, Convolution):
+            module.tile_side = side
     return net
 
 
@@ -27,11 +24,11 @@ def relative_error(actual, expected):
     return ((actual - expected).abs().max() / expected.abs().max()).item()
 
 
-@pytest.mark.parametrize("use_planes", [True, False, None])
+@pytest.mark.parametrize("side", [0, 8, 32, None])
 @pytest.mark.parametrize(("n", "steps"), [(2, 3), (4, 5)])
-def test_logits_and_input_gradient_are_the_authors(n, steps, use_planes):
+def test_logits_and_input_gradient_are_the_authors(n, steps, side):
     known = torch.load(FIXTURES / f"akorn-n{n}-expected.pt")
-    net = force(AKOrN.from_reference(FIXTURES / f"akorn-n{n}.pt", oscillator_dim=n, steps=steps), use_planes)
+    net = force(AKOrN.from_reference(FIXTURES / f"akorn-n{n}.pt", oscillator_dim=n, steps=steps), side)
     assert (net(known["images"], known["initial_state"]) - known["logits"]).abs().max() < 1e-4
 
     images = known["images"].double().requires_grad_()
@@ -55,13 +52,9 @@ def test_the_papers_model_has_its_parameter_count():
     assert sum(p.numel() for p in net.parameters() if p.requires_grad) == 28_072_208
 
 
-@pytest.mark.parametrize("use_planes", [True, False])
-@pytest.mark.parametrize(
-    ("shape", "n", "layers", "shared"), [((1, 28, 28), 2, 3, True), ((5, 9, 14), 4, 4, False), ((2, 3, 7), 2, 2, False)]
-)
-def test_energies_and_every_gradient_match_the_plain_twin(shape, n, layers, shared, use_planes):
+def assert_matches_the_plain_twin(shape, n, layers, shared, side):
     plain = PlainAKOrN(4, n, 2, layers, 3, shape[0], shared).double()
-    ours = force(AKOrN.from_reference(plain.state_dict(), n, steps=2), use_planes).double().train()
+    ours = force(AKOrN.from_reference(plain.state_dict(), n, steps=2), side).double().train()
     images = torch.rand(3, *shape, dtype=torch.float64, requires_grad=True)
     state = torch.randn(3, 4, *shape[1:], dtype=torch.float64)
     energies, plain_energies = [], []
@@ -74,56 +67,91 @@ def test_energies_and_every_gradient_match_the_plain_twin(shape, n, layers, shar
     assert_close((logits, energies, image_gradient), (expected, plain_energies, images.grad))
     gradients = reference.translate({name: p.grad for name, p in plain.named_parameters()})
     assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients)
+    assert_close(ours.state_dict(), reference.translate(plain.state_dict()))  # BatchNorm's statistics
 
 
-def couple(coupling, x):
-    order, operator = coupling.operator(x)
-    return operator(x.permute(order)).permute([order.index(d) for d in range(4)])
-
-
-@settings(max_examples=40)
-@given(st.integers(1, 20), st.integers(1, 20), st.sampled_from([1, 3, 5, 7, 9]), st.integers(1, 3))
-def test_planes_give_the_direct_convolution_at_any_size(height, width, kernel_size, batch):
-    coupling = force(Coupling(3, kernel_size).double(), True)
-    x = torch.randn(batch, 3, height, width, dtype=torch.float64)
-    assert_close(couple(coupling, x), F.conv2d(x, coupling.weight, coupling.bias, padding="same"))
-
-
+@pytest.mark.parametrize("side", [0, 6, 32])
 @pytest.mark.parametrize(
-    "change",
-    [
-        lambda c: c.weight.data.mul_(2),
-        lambda c: c.load_state_dict(Coupling(2, 5).state_dict()),
-        lambda c: c.double(),
-        lambda c: (couple(c, torch.ones(1, 2, 6, 6)).sum().backward(), torch.optim.Adam(c.parameters(), 0.1).step()),
-    ],
-    ids=["data", "load_state_dict", "to", "optimiser"],
+    ("shape", "n", "layers", "shared"), [((1, 28, 28), 2, 3, True), ((5, 9, 14), 4, 4, False), ((2, 3, 7), 2, 2, False)]
 )
-def test_the_cached_spectrum_follows_the_weights(change):
-    coupling, x = force(Coupling(2, 5), True), torch.randn(2, 2, 6, 6)
-    couple(coupling, x)
-    change(coupling)
-    x = x.to(coupling.weight.dtype)
-    assert_close(couple(coupling, x), coupling(x))
+def test_energies_and_every_gradient_match_the_plain_twin(shape, n, layers, shared, side):
+    assert_matches_the_plain_twin(shape, n, layers, shared, side)
+
+
+def test_they_match_in_many_small_blocks_of_reused_memory(monkeypatch):
+    monkeypatch.setattr(pixelwise, "_CPU_BLOCK", 100)
+    monkeypatch.setattr(planes, "images_at_once", lambda *_: 2)
+    monkeypatch.setattr(memory, "_SMALLEST", 1)
+    for _ in range(2):
+        assert_matches_the_plain_twin((3, 9, 14), 4, 3, False, 6)
+
+
+def test_they_match_compiled_and_laid_out_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(pixelwise, "compiled_devices", {"cpu"})
+    monkeypatch.setattr(planes, "in_blocks", lambda x: False)
+    assert_matches_the_plain_twin((3, 9, 14), 4, 1, False, 6)
+    assert pixelwise.compiled_devices == {"cpu"}  # it did not fall back
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("side", [0, 6, 32])
+@pytest.mark.parametrize("n", [2, 4])
+def test_they_match_on_cuda(n, side):
+    with torch.device("cuda"):
+        assert_matches_the_plain_twin((3, 9, 14), n, 3, False, side)
+    assert "cuda" in pixelwise.compiled_devices
+
+
+def test_a_model_that_the_user_compiles_gives_the_same():
+    net, images = force(AKOrN(4, deterministic=True), 32).eval(), torch.rand(2, 3, 7, 10, requires_grad=True)
+    logits = [model(images) for model in (net, torch.compile(net, backend="aot_eager"))]
+    assert_close(*logits)
+    assert_close(*(torch.autograd.grad(each.sum(), [images, *net.parameters()]) for each in logits))
+
+
+def test_a_wide_model_keeps_the_plain_logits_in_float32_by_the_methods_it_chooses():
+    plain, images, state = PlainAKOrN(64).eval(), torch.rand(8, 3, 16, 16), torch.randn(8, 64, 16, 16)
+    with torch.no_grad():
+        assert (AKOrN.from_reference(plain.state_dict())(images, state) - plain(images, state)).abs().max() < 1e-4
+
+
+def test_oscillators_and_pairs_of_length_zero_give_finite_gradients():
+    net, images = AKOrN(4, layers=1), torch.rand(2, 3, 5, 5, requires_grad=True)
+    torch.nn.utils.vector_to_parameters(torch.zeros(296), net.readouts[0].pairs.parameters())
+    net(images, torch.zeros(2, 4, 5, 5)).sum().backward()
+    assert all(each.grad.isfinite().all() for each in (images, *net.parameters()))
+
+
+def test_no_images_give_no_logits():
+    assert AKOrN(4).eval()(torch.rand(0, 3, 8, 8)).shape == (0, 10)
 
 
 def test_a_call_in_inference_mode_does_not_spoil_later_gradients():
-    net, images = force(AKOrN(4, deterministic=True), True).eval(), torch.rand(2, 3, 11, 13, requires_grad=True)
+    net, images = force(AKOrN(4, deterministic=True), 32).eval(), torch.rand(2, 3, 11, 13, requires_grad=True)
     with torch.inference_mode():
         net(images)
     gradients = [torch.autograd.grad(model(images).sum(), images) for model in (net, copy.deepcopy(net))]
     assert_close(*gradients)
 
 
-@pytest.mark.parametrize("use_planes", [True, False])
-def test_bfloat16_autocast_stays_near_float32(use_planes):
-    net = force(AKOrN(4, steps=1, layers=2, deterministic=True), use_planes).eval()
+@pytest.mark.parametrize("side", [0, 32])
+def test_bfloat16_autocast_stays_near_float32(side, monkeypatch):
+    monkeypatch.setattr(akorn, "_cpu_autocast_pays", lambda: True)
+    net = force(AKOrN(4, steps=1, layers=2, deterministic=True), side).eval()
     images = torch.rand(4, 3, 16, 16)
     with torch.autocast("cpu", torch.bfloat16):
         logits = net(images)
     logits.sum().backward()
     assert relative_error(logits.float(), net(images)) < 0.05
     assert all(p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in net.parameters())
+
+
+def test_a_cpu_without_bfloat16_computes_the_features_in_float32(monkeypatch):
+    monkeypatch.setattr(akorn, "_cpu_autocast_pays", lambda: False)
+    net, images = AKOrN(4, deterministic=True).eval(), torch.rand(2, 3, 8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        features = net.features(images)
+    assert torch.equal(features, net.features(images))
 
 
 def test_only_the_deterministic_variant_repeats_itself_at_any_place_in_the_batch():

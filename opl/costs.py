@@ -1,0 +1,92 @@
+"""Chooses between the direct convolution and planes, by estimating the time of each."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from opl.planes import images_at_once, tile_counts
+from opl.schemes import Shape
+
+_SIDES = (8, 16, 32)
+_MAX_SPECTRUM = 2**26  # elements; a larger one costs more memory than the time it saves is worth
+_NARROWEST = 16  # channels; a narrower matrix product takes as long
+
+
+class Job(NamedTuple):
+    """`uses` convolutions of (B, C, H, W) maps with one kernel, and their gradients."""
+
+    maps: Sequence[int]
+    outputs: int
+    kernel_size: int
+    uses: int
+    training: bool
+
+
+class Work(NamedTuple):
+    """What a convolution needs, or the nanoseconds that one of each takes."""
+
+    direct_products: float = 0
+    direct_weights: float = 0
+    products: float = 0
+    plane_elements: float = 0
+    spectrum_elements: float = 0
+    calls: float = 0
+
+
+# Fitted to timings on two Zen 3 cores. A GPU's follow from an H100's rated arithmetic and bandwidth, not from timings.
+_CPU = Work(0.0114, 2, 0.0084, 0.94, 0.2, 26_000)
+_GPU_HALF = Work(4e-6, 1e-3, 5e-6, 4e-3, 1e-3, 10_000)
+_GPU_FULL = Work(5e-5, 2e-3, 5e-5, 8e-3, 2e-3, 10_000)
+_GPU_TF32 = _GPU_FULL._replace(direct_products=8e-6)  # by default cuDNN may use TF32, and bmm may not
+
+
+def best_side(job: Job, dtype: torch.dtype, device: str) -> int:
+    """The quickest side of a tile, or 0 for the direct method."""
+    if device == "cpu":
+        return _cheapest(job, _CPU, device)
+    if job.kernel_size == 3:
+        return 0  # cuDNN has its own Winograd
+    backends: Any = torch.backends
+    tf32 = dtype == torch.float32 and backends.cudnn.conv.fp32_precision == "tf32"
+    return _cheapest(job, _GPU_HALF if dtype.itemsize == 2 else _GPU_TF32 if tf32 else _GPU_FULL, device)
+
+
+@lru_cache(maxsize=1024)
+def _cheapest(job: Job, prices: Work, device: str) -> int:
+    def time(side: int) -> float:
+        return sum(count * price for count, price in zip(work(job, side, device), prices, strict=True))
+
+    return min((0, *_SIDES), key=time) if job.maps[0] else 0
+
+
+def work(job: Job, side: int, device: str) -> Work:
+    (batch, inputs, height, width), outputs = job.maps, job.outputs
+    passes = job.uses * (3 if job.training else 2)
+    if not side:
+        weights = inputs * outputs * job.kernel_size**2
+        return Work(passes * batch * height * width * weights, passes * weights, calls=passes * 4)
+    shape = Shape.of(job.kernel_size, (height, width), side)
+    groups, each = shape.planes
+    spectrum = groups * each * inputs * outputs
+    if spectrum > _MAX_SPECTRUM:
+        return Work(products=math.inf)
+    tiles = batch * math.prod(tile_counts(shape, (height, width)))
+
+    def transform(channels: int, rows: int, columns: int) -> int:
+        per_channel = each * rows * columns if groups == 1 else 2 * groups * columns * (rows + each)
+        return max(channels, _NARROWEST) * per_channel
+
+    products = tiles * (spectrum + transform(inputs, *shape.window) + transform(outputs, *shape.tile))
+    chunks, blocks = 1, 1
+    if device == "cpu":
+        chunks, blocks = math.ceil(batch / images_at_once(shape, batch, (height, width), max(inputs, outputs))), groups
+    remade = 4 * job.uses + 2 if job.training else 0  # the spectrum, and its gradient, are written and transformed
+    return Work(
+        products=passes * products,
+        plane_elements=passes * tiles * groups * each * (max(inputs, _NARROWEST) + max(outputs, _NARROWEST)),
+        spectrum_elements=(passes * chunks + remade) * spectrum,
+        calls=passes * chunks * (4 * blocks + 8),
+    )

@@ -1,0 +1,46 @@
+"""Turns oscillators into the next drive."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from opl.convolution import Convolution
+from opl.spheres import Lengths
+
+
+class _Block(nn.ModuleList):
+    """BatchNorm, ReLU and a 3 x 3 convolution."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__([nn.BatchNorm2d(channels), nn.ReLU(inplace=True), Convolution(channels, channels, 3)])
+
+    def forward(self, x: Tensor, *addends: Tensor) -> Tensor:
+        return self[2](self._activated(x), *addends)
+
+    def mean(self, x: Tensor) -> Tensor:
+        """The output's mean over positions. Each tap sees the sum of a window, so nothing need be convolved."""
+        x, (height, width) = self._activated(x), x.shape[2:]
+        rows, columns = (F.pad(x.new_ones(size), (1, 1)).unfold(0, size, 1).flip(0) / size for size in (height, width))
+        windows = (rows[:, None, :, None] * columns[:, None]).reshape(9, -1) @ x.flatten(2).mT
+        return F.linear(windows.mT.flatten(1), self.get_parameter("2.weight").flatten(1), self.get_parameter("2.bias"))
+
+    def _activated(self, x: Tensor) -> Tensor:
+        return self[1](self[0](x))
+
+
+class Readout(nn.Module):
+    """Lengths of linear combinations of the oscillators, then three convolutions."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.pairs = Convolution(channels, 2 * channels, 3)
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.residual = nn.ModuleList([_Block(channels), _Block(channels)])
+        self.output = _Block(channels)
+
+    def forward(self, x: Tensor, pooled: bool = False) -> Tensor:
+        """The next drive or, if `pooled`, its mean over positions."""
+        drive = Lengths.apply(self.pairs(x), self.bias)
+        first, second = self.residual
+        drive = second(first(drive), drive)
+        return self.output.mean(drive) if pooled else self.output(drive)

@@ -1,0 +1,132 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.optim.swa_utils import AveragedModel
+from torch.testing import assert_close
+
+from opl import AKOrN, costs, memory, planes
+from opl.convolution import Convolution
+from opl.schemes import Shape
+
+
+def in_planes(inputs, outputs, kernel_size, side=32):
+    convolution = Convolution(inputs, outputs, kernel_size)
+    convolution.tile_side = side
+    return convolution
+
+
+def direct(convolution, x):
+    return F.conv2d(x, convolution.weight, convolution.bias, padding="same")
+
+
+@settings(max_examples=80)
+@given(
+    size=st.tuples(st.integers(1, 20), st.integers(1, 20)),
+    kernel_size=st.sampled_from([3, 5, 7, 9]),
+    side=st.integers(1, 20),
+    batch=st.integers(1, 3),
+    as_on_cpu=st.booleans(),
+)
+def test_planes_give_the_direct_convolution_and_its_gradients_at_any_size(size, kernel_size, side, batch, as_on_cpu):
+    convolution = in_planes(3, 2, kernel_size, side).double()
+    x, addend, gradient = (torch.randn(batch, c, *size, dtype=torch.float64, requires_grad=True) for c in (3, 2, 2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planes, "in_blocks", lambda x: as_on_cpu)
+        results = convolution(x, addend), direct(convolution, x) + addend
+        assert_close(*results)
+        assert_close(*(torch.autograd.grad(y, [x, addend, *convolution.parameters()], gradient) for y in results))
+
+
+@pytest.mark.parametrize("kernel_size", [3, 9])
+def test_planes_round_about_as_finely_as_float32_allows(kernel_size):
+    convolution, x = in_planes(64, 64, kernel_size), torch.randn(1, 64, 16, 16)
+    rounded = convolution(x)
+    exact = direct(convolution.double(), x.double())
+    assert (rounded - exact).norm() / exact.norm() < 2e-6
+
+
+def test_the_kernels_gradient_is_not_computed_for_an_attack(monkeypatch):
+    monkeypatch.setattr(planes, "kernel_gradient", None)
+    convolution, x = in_planes(2, 2, 5), torch.randn(1, 2, 6, 6, requires_grad=True)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (convolution(x), direct(convolution, x))))
+
+
+def optimiser_step(convolution):
+    convolution(torch.ones(1, 2, 6, 6)).sum().backward()
+    torch.optim.Adam(convolution.parameters(), 0.1, fused=True).step()
+
+
+def swap_in_an_average(convolution):
+    average = AveragedModel(convolution)
+    for other in (convolution, Convolution(2, 2, convolution.kernel_size[0])):
+        average.update_parameters(other)
+    for own, averaged in zip(convolution.parameters(), average.parameters(), strict=True):
+        own.data, averaged.data = averaged.data, own.data
+
+
+@pytest.mark.parametrize("kernel_size", [3, 5])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda c: c.weight.data.mul_(2),
+        lambda c: c.load_state_dict(Convolution(2, 2, c.kernel_size[0]).state_dict()),
+        lambda c: c.to(torch.float64),
+        optimiser_step,
+        swap_in_an_average,
+    ],
+    ids=["data", "load_state_dict", "to", "optimiser", "EMA"],
+)
+def test_the_cached_spectrum_follows_the_weights(change, kernel_size):
+    convolution, x = in_planes(2, 2, kernel_size), torch.randn(2, 2, 6, 6)
+    convolution(x)
+    change(convolution)
+    x = x.to(convolution.weight.dtype)
+    assert_close(convolution(x), direct(convolution, x))
+
+
+def test_the_spectrum_is_made_once_while_the_weights_stay(monkeypatch):
+    convolution, x = in_planes(2, 2, 5), torch.randn(2, 2, 6, 6)
+    first = convolution(x)
+    monkeypatch.setattr(planes, "spectrum_of", None)
+    assert torch.equal(convolution(x), first)
+
+
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", torch.float32), ("cuda", torch.bfloat16)])
+def test_planes_are_chosen_for_the_papers_coupling_and_not_for_one_narrow_image(device, dtype):
+    assert costs.best_side(costs.Job((512, 128, 32, 32), 128, 9, 3, True), dtype, device) == 32
+    assert costs.best_side(costs.Job((1, 16, 32, 32), 16, 9, 3, True), dtype, device) == 0
+
+
+def test_a_large_image_does_not_need_a_large_spectrum():
+    side = costs.best_side(costs.Job((4, 512, 128, 128), 512, 5, 3, False), torch.float32, "cpu")
+    groups, each = Shape.of(5, (128, 128), side).planes
+    assert groups * each * 512**2 <= 2**26
+
+
+def test_memory_is_lent_again_only_after_its_last_view_is_gone():
+    like, size = torch.empty(0), (3, 2**17)
+    view = memory.empty(size, like).fill_(1)[1]
+    address = view.untyped_storage().data_ptr()
+    other = memory.empty(size, like).fill_(2)
+    assert view.eq(1).all()
+    del view
+    assert memory.empty(size, like).data_ptr() == address != other.data_ptr()
+
+
+def test_idle_memory_is_bounded_and_goes_back_with_the_model():
+    net = AKOrN(2)
+    gc.collect()
+    memory.release()
+    for power in (22, 21, 20, 19, 18, 21):
+        memory.empty((2**power,), torch.empty(0, dtype=torch.uint8))
+    pool = memory._POOL
+    assert 0 < sum(map(len, pool._idle)) <= 1.25 * pool._most_in_use
+    blocks = [weakref.ref(block) for block in pool._idle]
+    del net
+    gc.collect()
+    assert not any(block() is not None for block in blocks)
