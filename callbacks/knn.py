@@ -57,7 +57,7 @@ class KNNProbe(Callback):
             features, projections = self._represent(trainer, pl_module, queries)
         right = nearest_class(features, voters, bank.labels, self.neighbours) == queries.labels
         width, rank = spread(projections), effective_rank(projections)
-        figures = {"val/knn_accuracy": right.float().mean(), "val/spread": width, "val/effective_rank": rank}
+        figures = {"val/knn_accuracy": right.double().mean().item(), "val/spread": width, "val/effective_rank": rank}
         for name, value in figures.items():
             pl_module.log(name, value, prog_bar=name.endswith("accuracy"), sync_dist=True)
         earlier, self.collapsed = self.collapsed, not (width >= _LEAST_SPREAD and rank >= _LEAST_RANK)

@@ -109,7 +109,7 @@ class Classifier(Method):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
-            self._imported_average = False
+            self.imported, self._imported_average = None, False
         if stage == "fit" and self.latest is not None:
             if self.trainer.precision in ("16-true", "bf16-true"):
                 raise InputError(f"The steps of an EMA vanish in {self.trainer.precision}. Use a mixed precision.")
@@ -126,9 +126,10 @@ class Classifier(Method):
         return self.score("train", self(images) if self.latest is None else self.latest(images), labels)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        step = self.global_step + 1
         super().optimizer_step(*args, **kwargs)
         if self.ema_decay is not None:
-            share = averaging.newest_share(self.ema_decay, self.global_step)
+            share = averaging.newest_share(self.ema_decay, step)
             averaging.follow(self.network, self.learner, share, buffers=True)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

@@ -14,7 +14,7 @@ def adam(weights: Iterable[Tensor], learning_rate: float, weight_decay: float = 
     fused = all(weight.is_floating_point() and weight.device.type in ("cpu", "cuda") for weight in weights)
     optimizer = Adam(weights, learning_rate, weight_decay=weight_decay, fused=fused or None)
     # Lightning refuses to clip for an optimiser that would undo loss scaling itself, so leave that to the scaler.
-    optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+    optimizer._step_supports_amp_scaling = False
     optimizer.register_step_post_hook(_mark_changed)
     optimizer.register_load_state_dict_post_hook(_match_layouts)
     return optimizer

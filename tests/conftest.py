@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import settings
+from lightning.pytorch import Trainer
 
 from neurobust.assets import MNIST_SAMPLE
 from neurobust.cli import main
@@ -98,3 +99,21 @@ def cli(tmp_path, monkeypatch, capsys, offline):
 
     run.fails = fails
     return run
+
+
+@pytest.fixture
+def fit(cli, data_root):
+    """Trains a preset for one epoch on the miniature data."""
+
+    def run(preset, *words):
+        return cli(
+            "fit", "-c", preset, "--data.root", data_root, "--data.batch_size", 8, "--trainer.max_epochs", 1, *words
+        )
+
+    return run
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    return lambda **settings: Trainer(**{**quiet, "default_root_dir": tmp_path, "max_epochs": 1, **settings})

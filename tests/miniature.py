@@ -1,6 +1,7 @@
 """Writes tiny data sets of noise in the published file formats, and builds models with known answers."""
 
 import gzip
+import json
 import pickle
 
 import numpy as np
@@ -8,6 +9,14 @@ import torch
 from torch import nn
 
 from neurobust.data.published import CORRUPTIONS
+from opl import AKOrN
+
+TINY_AKORN = ["--model.network.channels", 2, "--model.network.layers", 2, "--model.network.steps", 1]
+QUICK = ["-c", "eval/pgd", "--robustness.effort", 0.1, "--robustness.images", 2]
+
+
+def record_of(folder):
+    return json.loads((folder / "report.json").read_text())
 
 
 def pixels(*shape, seed=0):
@@ -45,6 +54,10 @@ def write_corrupted(root, title):
     np.save(root / title / "labels.npy", np.tile(np.arange(3, dtype=np.uint8), 5))
     for seed, kind in enumerate(CORRUPTIONS):
         np.save(root / title / f"{kind}.npy", pixels(15, 32, 32, 3, seed=seed))
+
+
+def tiny_akorn(**settings):
+    return AKOrN(**{"channels": 2, "steps": 1, "layers": 2, "in_channels": 1, **settings})
 
 
 def write_all(root):

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -8,29 +7,12 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from miniature import QUICK, TINY_AKORN, record_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
 import neurobust
-from neurobust.configs import presets
 from neurobust.report import Comparison
-
-TINY_AKORN = ["--model.network.channels", 2, "--model.network.layers", 2, "--model.network.steps", 1]
-QUICK = ["-c", "eval/pgd", "--robustness.effort", 0.1, "--robustness.images", 2]
-
-
-@pytest.fixture
-def fit(cli, data_root):
-    def run(preset, *words):
-        return cli(
-            "fit", "-c", preset, "--data.root", data_root, "--data.batch_size", 8, "--trainer.max_epochs", 1, *words
-        )
-
-    return run
-
-
-def record_of(folder):
-    return json.loads((folder / "report.json").read_text())
 
 
 def printed_config(cli, capsys, *words):
@@ -38,27 +20,6 @@ def printed_config(cli, capsys, *words):
         cli(*words, "--print_config")
     assert stopped.value.code == 0
     return yaml.safe_load(capsys.readouterr().out)
-
-
-@pytest.mark.parametrize("preset", [name for name in presets() if name.startswith(("baseline/", "pc/"))])
-def test_each_baseline_and_purifier_preset_trains_and_validates(preset, fit, cli):
-    run = fit(preset)
-    assert {"last.ckpt", "best.ckpt", "config.yaml"} <= {path.name for path in run.iterdir()}
-    record = record_of(cli("validate", "--ckpt_path", run / "best.ckpt", *QUICK))
-    assert record["data"]["split"] == "test"
-    assert record["threat"]["text"] == ("Linf 0.1" if "mnist" in preset else "Linf 8/255")
-
-
-@pytest.mark.parametrize("preset", [name for name in presets() if name.startswith("eval/")])
-def test_each_evaluation_preset_writes_a_report(preset, fit, cli):
-    data = ["--data", "CIFAR100"] if "100" in preset else []
-    run = fit("baseline/fc-cifar10", "--model.network.hidden", "[4]", *data)
-    folder = cli("validate", "--ckpt_path", run / "last.ckpt", "-c", preset, "--robustness.effort", 0.05)
-    record, wanted = record_of(folder), yaml.safe_load(presets()[preset].read_text())["robustness"]
-    assert record["suite"] == (wanted.get("attacks", "audit") or "custom")
-    assert len(record["corruptions"]) == (75 if "corruptions" in wanted else 0)
-    assert len(record["curves"]["eps"]) == (5 if "eps_sweep" in wanted else 0)
-    assert (folder / "report.html").stat().st_size > 1000
 
 
 def test_opl_runs_from_pretraining_to_a_report(fit, cli):
@@ -208,6 +169,15 @@ def test_bad_checkpoints_are_named(fit, cli, tmp_path):
         ("fit -c opl/finetune-cifar10 -c opl/small --model.pretrained none.ckpt", "no checkpoint file at none.ckpt"),
         ("validate --ckpt_path none.ckpt", "no checkpoint file at none.ckpt"),
         ("validate -c baseline/cnn-mnist", "needs --ckpt_path"),
+        ("fit -c opl/finetune-cifar10 --model.network.chanels 2", "Option 'chanels' is not accepted.\n"),
+        ("fit -c opl/finetune-cifar10 -c opl/small -c opl/resnet50", "must be of type AKOrN"),
+        ("fit -c baseline/cnn-mnist --model.ema_decay 1", "ema_decay must be"),
+        ("fit -c baseline/cnn-mnist --model.adversary.eps 8", "Did you mean 8/255?"),
+        ("fit -c baseline/cnn-mnist -c eval/dynamics", "need an AKOrN"),
+        ("fit -c baseline/cnn-mnist -c eval/opl-transfer", "--robustness.attacks.transfer.source"),
+        ("fit -c opl/pretrain-cifar10 -c opl/small --knn.images 0 --monitor val/knn_accuracy", "needs the kNN probe"),
+        ("flops -c baseline/cnn-mnist --trainer.max_epochs -1", "needs an end"),
+        ("reproduce opl/table-7", "opl/table-6, opl/table-8"),
     ],
 )
 def test_a_mistake_ends_in_one_message_and_writes_nothing(words, message, cli, data_root, tmp_path):

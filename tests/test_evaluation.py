@@ -296,3 +296,14 @@ def test_a_users_attack_is_told_apart_by_its_attributes():
             self.steps = steps
 
     assert identity.digest(Mine(1)) == identity.digest(Mine(1)) != identity.digest(Mine(2))
+
+
+def test_accuracy_under_noise_is_the_normal_tail_and_leaves_the_headline_alone():
+    model = Linear()
+    images, labels = model.problem(3000)
+    report = evaluate(model, images, labels, {}, "l2", 0.001, noise_sweep=[0.1, 0, 0.05])
+    distances = -model.best_margin(images, labels, "l2", 0) / model.linear.weight.diff(dim=0).norm().item()
+    for point, deviation in zip(report.record["curves"]["noise"], (0, 0.05, 0.1), strict=True):
+        expected = torch.special.ndtr(distances / deviation).mean().item()
+        assert (point["at"], point["accuracy"]["value"]) == (deviation, pytest.approx(expected, abs=0.012))
+    assert report.robust_accuracy == 1

@@ -93,3 +93,18 @@ def test_a_bad_report_is_named(edit, message, tmp_path):
     (tmp_path / "report.json").write_text(edit((tmp_path / "report.json").read_text()))
     with pytest.raises(InputError, match=rf"report\.json .*{message}"):
         Comparison.find([tmp_path])
+
+
+def test_details_average_each_attack_and_each_level_of_noise_over_seeds(tmp_path):
+    reports = [run(seed, NASTY, noise_sweep=[0.1, 0.3]) for seed in (0, 1)]
+    for report, logged in zip(reports, (0.2, 0.4), strict=True):
+        report.record["attacks"][0].update(name=NASTY, logged_accuracy=logged)
+    comparison = Comparison([*reports, run(0, NASTY)])
+    assert [row["runs"] for row in comparison.rows] == [2, 1]
+    assert comparison.rows[0]["as logged %"] == pytest.approx((30, 200**0.5))
+    noisy = [report.record["curves"]["noise"][1]["accuracy"]["value"] for report in reports]
+    (row,) = (row for row in comparison.details if row["figure"] == "noise 0.3")
+    assert row["accuracy %"].mean == pytest.approx(50 * sum(noisy))
+    page = Page(comparison.save(tmp_path))
+    assert "Accuracy under Gaussian noise" in page.text and "bold" not in page.text
+    assert f"'{NASTY} [1],'{NASTY},2," in (tmp_path / "details.csv").read_text(encoding="utf-8")

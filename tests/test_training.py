@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
-from miniature import Linear
+from miniature import Linear, tiny_akorn
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -19,23 +19,13 @@ from neurobust.attacks import PGD, AutoAttack, Distilled
 from neurobust.callbacks import Robustness
 from neurobust.data import MNIST
 from neurobust.networks import CNN
-from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain
+from opl import AKOrNClassifier, XPhiNetPretrain
 from opl.xphinet import XPhiNet
 from pcdefense import PCnetPurifier
 
 
-@pytest.fixture
-def trainer(tmp_path):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
-    return lambda **settings: Trainer(**{**quiet, "default_root_dir": tmp_path, "max_epochs": 1, **settings})
-
-
-def tiny(**settings):
-    return AKOrN(**{"channels": 2, "steps": 1, "layers": 2, "in_channels": 1, **settings})
-
-
 def test_xphinet_losses_and_their_gradients_follow_the_paper():
-    net = XPhiNet(tiny(deterministic=True), 8).double()
+    net = XPhiNet(tiny_akorn(deterministic=True), 8).double()
     views = torch.rand(3, 5, 1, 8, 8, dtype=torch.float64)
     terms = net(*views)
     z, slow = [net.encoder(view) for view in views[:2]], net.slow_encoder(views[2])
@@ -57,7 +47,7 @@ def test_xphinet_losses_and_their_gradients_follow_the_paper():
 
 
 def test_the_slow_encoder_trails_the_encoder_and_fine_tuning_starts_from_it(trainer, data_root, tmp_path):
-    pretraining = XPhiNetPretrain(tiny(), projection_dim=8, slow_momentum=0.9, learning_rate=0.1)
+    pretraining = XPhiNetPretrain(tiny_akorn(), projection_dim=8, slow_momentum=0.9, learning_rate=0.1)
     start = copy.deepcopy(pretraining.xphinet.encoder)
     first = trainer(max_steps=1)
     first.fit(pretraining, MNIST(data_root, batch_size=8))
@@ -68,7 +58,7 @@ def test_the_slow_encoder_trails_the_encoder_and_fine_tuning_starts_from_it(trai
     assert (slow.projector[1].num_batches_tracked, fast.projector[1].num_batches_tracked) == (1, 2)
 
     first.save_checkpoint(tmp_path / "pre.ckpt")
-    classifier = AKOrNClassifier(tiny(), tmp_path / "pre.ckpt", learning_rate=0)
+    classifier = AKOrNClassifier(tiny_akorn(), tmp_path / "pre.ckpt", learning_rate=0)
     second = trainer(max_steps=1)
     second.fit(classifier, MNIST(data_root, batch_size=8))
     assert_close(list(classifier.network.parameters())[:-2], list(slow.backbone.parameters())[:-2], rtol=0, atol=0)
@@ -81,7 +71,9 @@ def test_the_slow_encoder_trails_the_encoder_and_fine_tuning_starts_from_it(trai
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("build", [lambda: AKOrNClassifier(tiny()), lambda: PCnetPurifier(CNN())], ids=["opl", "pc"])
+@pytest.mark.parametrize(
+    "build", [lambda: AKOrNClassifier(tiny_akorn()), lambda: PCnetPurifier(CNN())], ids=["opl", "pc"]
+)
 def test_the_callback_leaves_the_trained_weights_bit_for_bit_the_same(build, precision, trainer, data_root):
     attacks = {"pgd": PGD(1, 2), "surrogate": Distilled(16, 2, width=2, pgd=PGD(1))}
     weights, tracker = [], Robustness(attacks, images=2, draws=2)

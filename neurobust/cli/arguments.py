@@ -112,7 +112,7 @@ def _as_config(description: Any) -> Any:
     """The parser takes an augmentation or an adversary as its fields alone."""
     if not isinstance(description, dict):
         return description
-    if description.get("class_path") in map(class_path, (Augmentation, Adversary)):
+    if description.get("class_path") in (class_path(Augmentation), class_path(Adversary)):
         return description["init_args"]
     return {key: _as_config(value) for key, value in description.items()}
 

@@ -11,8 +11,8 @@ _HINT = "See --help, --model.help CLASS or --data.help CLASS for the options."
 _NOISE = ("Does not validate against", "Subtypes:", "Errors:", "Expected a <class 'NoneType'>", "Given value", _HINT)
 _OTHER_BACKBONE = re.compile(r" ?Import path \S+ does not correspond to a subclass of (AKOrN|ResNet)\.?")
 _IF_MISSING = {
-    "model": "Start from a preset, such as -c baseline/cnn-mnist, or from --ckpt_path",
     "network": "Name its class, as in --model.network my_nets.Net",
+    "model": "Start from a preset, such as -c baseline/cnn-mnist, or from --ckpt_path",
     "data": "Name the data, as in --data CIFAR10",
     "source": "Give the other model's checkpoint, as in --robustness.attacks.transfer.source best.ckpt",
 }
@@ -30,7 +30,8 @@ class Parser(LightningArgumentParser):
         text = re.sub(r'Parser key "([^"]*)":', r"\1:", text).strip()
         if not (rest := _OTHER_BACKBONE.sub("", text).strip()).endswith(":"):
             text = rest
-        missing = re.search(r"required.*?(network|model|data|source)", text)
-        if missing and _IF_MISSING[missing[1]] not in text:
-            text = f"{text.rstrip('.')}. {_IF_MISSING[missing[1]]}"
+        missing = text.partition("required")[2]
+        advice = next((advice for key, advice in _IF_MISSING.items() if key in missing), "")
+        if not any(each in text for each in _IF_MISSING.values()):  # an inner parser may have given it
+            text = f"{text.rstrip('.')}. {advice}".strip()
         raise InputError(f"{text.rstrip('.')}.\n{_HINT}") from ex

@@ -34,7 +34,7 @@ class Plan:
 
     def _validation(self, figure: Figure, seed: int) -> Step:
         source = figure.evaluation.source
-        words = (
+        words: tuple[str | Step, ...] = (
             *("validate", "--ckpt_path", self._trained(figure.model, seed), *figure.evaluation.arguments.split()),
             *([self._trained(source, seed)] if source else []),
             *self.changes["validate"],

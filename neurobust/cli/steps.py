@@ -43,7 +43,7 @@ class Step:
     @property
     def report(self) -> Report | None:
         found = self._newest("report.json")
-        return found and Report.load(found)
+        return None if found is None else Report.load(found)
 
     @property
     def done(self) -> bool:

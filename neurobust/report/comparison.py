@@ -29,10 +29,10 @@ class Comparison:
         for number, row in enumerate(self.rows, 1):
             if names.count(row["model"]) > 1:
                 row["model"] = f"{row['model']} [{number}]"
-        self.titles = [str(row["model"]) for row, runs in zip(self.rows, groups, strict=True) for _ in runs]
-        names = [str(row["model"]) for row in self.rows]
-        self.details = tables.details(groups, names)
-        self.noise = {name: curve for name, runs in zip(names, groups, strict=True) if (curve := _mean_noise(runs))}
+        titles = [str(row["model"]) for row in self.rows]
+        self.titles = [title for title, runs in zip(titles, groups, strict=True) for _ in runs]
+        self.details = tables.details(groups, titles)
+        self.noise = {title: curve for title, runs in zip(titles, groups, strict=True) if (curve := _mean_noise(runs))}
 
     @classmethod
     def find(cls, paths: Iterable[str | Path]) -> "Comparison":
