@@ -82,13 +82,19 @@ class PlainAKOrN(nn.Module):
         self.layers = nn.ModuleList(
             _Layer(index, channels * 2**index, oscillator_dim, steps, shared_rotation) for index in range(layers)
         )
-        self.out = nn.Linear(channels * 2 ** (layers - 1), num_classes)
+        self.feature_dim = channels * 2 ** (layers - 1)
+        self.out = nn.Linear(self.feature_dim, num_classes)
 
     def forward(
+        self, images: Tensor, initial_state: Tensor | None = None, energies: list[Tensor] | None = None
+    ) -> Tensor:
+        return self.out(self.features(images, initial_state, energies))
+
+    def features(
         self, images: Tensor, initial_state: Tensor | None = None, energies: list[Tensor] | None = None
     ) -> Tensor:
         c = self.conv0(2 * images - 1)
         x = torch.randn_like(c) if initial_state is None else initial_state
         for layer in self.layers:
             x, c = layer(x, c, energies)
-        return self.out(c.mean((2, 3)))
+        return c.mean((2, 3))

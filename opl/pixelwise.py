@@ -35,7 +35,9 @@ def run(kernel: Kernel, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *co
                 compiled_devices.discard(device)
                 cause = str(error).strip().splitlines()[0]
                 warnings.warn(f"AKOrN runs uncompiled and slower, as torch.compile failed: {cause}", stacklevel=1)
-        pixels = max(_CPU_BLOCK // maps[0].shape[1] if device == "cpu" else len(maps[0]), 1)
+        if device != "cpu" or maps[0].numel() <= _CPU_BLOCK:
+            return kernel(*maps, *constants)
+        pixels = max(_CPU_BLOCK // maps[0].shape[1], 1)
         sums = [kernel(*block, *constants) for block in zip(*(each.split(pixels) for each in maps), strict=True)]
         return None if sums[0] is None else torch.stack(sums).sum(0)
 

@@ -1,6 +1,5 @@
 """The model under attack: batched, repeated over draws, and counted."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -53,10 +52,12 @@ class Target:
     def of(cls, model: nn.Module, images: Tensor, batch_size: int) -> "Target":
         """Tries the model on a few images, to see that it keeps the contract and whether it is random."""
         sample = images[: min(batch_size, 16)]
-        tries = torch.stack([_first_logits(model, sample) for _ in range(1 + math.ceil(32 / len(sample)))])
-        random, passes = bool((tries != tries[0]).any()), Counter(forward=tries[..., 0].numel())
+        first, random, passes = _first_logits(model, sample), False, Counter(forward=len(sample))
+        while not random and passes["forward"] < len(sample) + 32:
+            random = not torch.equal(first, _first_logits(model, sample))
+            passes["forward"] += len(sample)
         # The copy keeps a model that normalises in place from changing the images, or failing on a leaf.
-        return cls(model, lambda batch: model(batch.clone()), batch_size, tries.shape[-1], random, passes)
+        return cls(model, lambda batch: model(batch.clone()), batch_size, first.shape[1], random, passes)
 
     def __call__(self, images: Tensor) -> Tensor:
         logits = self.function(images).float()

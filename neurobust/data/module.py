@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
@@ -14,6 +15,11 @@ from neurobust.errors import InputError
 from neurobust.settings import arguments_of, at_least, recorded
 
 _HELD_OUT = 2000
+
+
+def _has_room(device: torch.device, size: int) -> bool:
+    """Whether a GPU can hold this many bytes of images without crowding out the training."""
+    return device.type == "cuda" and size <= torch.cuda.get_device_properties(device).total_memory // 32
 
 
 class _UnpaddedSampler(DistributedSampler[int]):
@@ -130,7 +136,10 @@ class ImageData(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Any]:
         # A last batch of one image would break BatchNorm. The shuffle leaves out other images each epoch.
         drop_last = len(self.train_split) >= self.batch_size * (dist.get_world_size() if dist.is_initialized() else 1)
-        return DataLoader(self.train_split, self.batch_size, shuffle=True, drop_last=drop_last, collate_fn=tuple)
+        split = self.train_split
+        if self.trainer is not None and _has_room(device := self.trainer.strategy.root_device, split.images.nbytes):
+            split = Split(split.images.to(device), split.labels.to(device))
+        return DataLoader(split, self.batch_size, shuffle=True, drop_last=drop_last, collate_fn=tuple)
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         _, split = self.evaluation_split()
