@@ -13,18 +13,19 @@ from neurobust.caching import WeightCache
 from neurobust.errors import InputError
 from neurobust.settings import at_least, recorded
 from pcdefense import dynamics
-from pcdefense.dynamics import Chain, State
+from pcdefense.base import Purifier, Trace
+from pcdefense.dynamics import Chain, Phase, State
 
 
 class _Solver(NamedTuple):
-    """The chain on the coordinates z = Q^T (x - b_0), where M_0 = Q R, and the longest step it can take."""
+    """The chain on the coordinates z = Q^T (x - b_0), where M_0 = Q R, and its stiffness."""
 
     basis: Tensor
     chain: Chain
-    longest_step: float
+    stiffness: float
 
 
-class PCnet(nn.Module):
+class PCnet(Purifier):
     """A predictive-coding chain from the label down to the image. Called, it classifies; `purify` cleans.
 
     Args:
@@ -36,6 +37,8 @@ class PCnet(nn.Module):
         clamp_time: How long the image is clamped, T1. The top layer then holds the class.
         release_time: How long the image is then left free, T2. Running on to equilibrium purifies worse.
     """
+
+    classifies = True
 
     @recorded
     def __init__(
@@ -58,7 +61,7 @@ class PCnet(nn.Module):
         # Learning never changes W - M^T, and a PCnet with an independent W hardly learns.
         self.correction = nn.ParameterList(weight.detach().T.contiguous().clone() for weight in self.prediction)
         self.bias = nn.ParameterList(torch.zeros(size) for size in sizes[:-1])
-        self._solver = WeightCache[_Solver]()
+        self._cache = WeightCache[_Solver]()
 
     @property
     def chain(self) -> Chain:
@@ -74,63 +77,88 @@ class PCnet(nn.Module):
             The energy of each image.
         """
         with torch.autocast(images.device.type, enabled=False):
-            chain, pixels = self.chain, self._flatten(images)
-            steps = dynamics.divide(self.training_time, min(0.2, 1.4 / dynamics.stiffness(chain) ** 0.5))
-            start = dynamics.at_rest(chain, pixels, F.one_hot(labels, self.num_classes).to(pixels))
-            state = dynamics.run(chain, start, *steps, free_image=False, free_label=False)
-            for prediction, correction, bias, error, above in zip(*chain, state.errors, state.values[1:], strict=True):
-                prediction.grad = -error.T @ above.tanh() / len(images)
-                correction.grad = prediction.grad.T.clone(memory_format=torch.contiguous_format)
-                bias.grad = -error.mean(0)
-        return dynamics.energy(state)
+            (basis, chain, stiffness), pixels = self._reduce(), self._flatten(images) - self.bias[0]
+            phase = Phase(*dynamics.divide(self.training_time, min(0.2, 1.4 / stiffness**0.5)), free_label=False)
+            start = chain.at_rest(pixels @ basis, F.one_hot(labels, self.num_classes).to(pixels))
+            state = dynamics.run(chain, start, phase)
+            values, errors, (risen, _) = chain.layers(state.values), chain.layers(state.errors), _outside([phase])
+            errors[0] = risen * pixels + (errors[0] - risen * values[0]) @ basis.T
+            for i, (error, above) in enumerate(zip(errors, values[1:], strict=True)):
+                gradient = -error.T @ above.tanh() / len(images)
+                self.prediction[i].grad = gradient
+                self.correction[i].grad = gradient.T.clone(memory_format=torch.contiguous_format)
+                self.bias[i].grad = -error.mean(0)
+        return dynamics.energy(torch.cat(errors, 1).T)
 
     def forward(self, images: Tensor) -> Tensor:
         """The top layer after the image has been clamped for `clamp_time`."""
         with torch.autocast(images.device.type, enabled=False):
-            return self._clamp(self._flatten(images))[1].values[-1]
+            solver = self._solver()
+            return solver.chain.layers(self._clamp(solver, self._flatten(images)).values)[-1].contiguous()
 
     def purify(self, images: Tensor) -> Tensor:
         """Clamps the image, releases it, and clips what it has become to [0, 1]. Differentiable in the image."""
         with torch.autocast(images.device.type, enabled=False):
-            pixels, bias = self._flatten(images), self.bias[0].detach()
-            (basis, chain, longest_step), clamped = self._clamp(pixels)
-            steps = dynamics.divide(self.release_time, longest_step)
-            released = dynamics.run(chain, clamped, *steps, free_image=True, free_label=True)
-            shrink = self._shrink(longest_step)
-            pixels = bias + shrink * (pixels - bias) + (released.values[0] - shrink * clamped.values[0]) @ basis.T
-        return ((pixels + 1) / 2 if self.centre else pixels).clamp(0, 1).view(images.shape)
+            pixels, bias, solver = self._flatten(images), self.bias[0].detach(), self._solver()
+            phases, clamped = self._phases(solver), self._clamp(solver, pixels)
+            released = dynamics.run(solver.chain, clamped, phases[1])
+            start, end = (solver.chain.layers(state.values)[0] for state in (clamped, released))
+            _, shrink = _outside(phases)
+            return self._unflatten(bias + shrink * (pixels - bias) + (end - shrink * start) @ solver.basis.T)
+
+    @torch.no_grad()
+    def trace(self, images: Tensor) -> Trace:
+        """The image and the energy after each step of `purify`, here run on all the pixels."""
+        with torch.autocast(images.device.type, enabled=False):
+            chain = self.chain
+            state, moments = chain.at_rest(self._flatten(images)), []
+            steps = [phase._replace(steps=1) for phase in self._phases(self._solver()) for _ in range(phase.steps)]
+            for step in (Phase(0, 0.0), *steps):
+                state = dynamics.run(chain, state, step)
+                moments.append((self._unflatten(chain.layers(state.values)[0]), dynamics.energy(state.errors)))
+        times = torch.tensor([-self.clamp_time, *(step.h for step in steps)], dtype=torch.float64).cumsum(0)
+        return Trace(times.round(decimals=9).to(images), *map(torch.stack, zip(*moments, strict=True)))
 
     def _flatten(self, images: Tensor) -> Tensor:
-        if images.shape[1:] != self.image_shape or not images.is_floating_point():
-            raise InputError(
-                f"This PCnet takes batches of float images of shape {self.image_shape}, "
-                f"not {images.dtype} of shape {tuple(images.shape)}."
-            )
+        self.check(images, *self.image_shape)
         pixels = images.flatten(1).to(self.bias[0].dtype)
         return 2 * pixels - 1 if self.centre else pixels
 
-    def _clamp(self, pixels: Tensor) -> tuple[_Solver, State]:
-        solver = self._solver.get(list(self.parameters()), self._reduce)
-        start = dynamics.at_rest(solver.chain, (pixels - self.bias[0].detach()) @ solver.basis)
-        steps = dynamics.divide(self.clamp_time, solver.longest_step)
-        return solver, dynamics.run(solver.chain, start, *steps, free_image=False, free_label=True)
+    def _unflatten(self, pixels: Tensor) -> Tensor:
+        return ((pixels + 1) / 2 if self.centre else pixels).clamp(0, 1).reshape(-1, *self.image_shape)
+
+    def _phases(self, solver: _Solver) -> tuple[Phase, Phase]:
+        longest_step = min(0.4, 1.5 / solver.stiffness**0.5)
+        clamp, release = (dynamics.divide(time, longest_step) for time in (self.clamp_time, self.release_time))
+        return Phase(*clamp), Phase(*release, free_image=True)
+
+    def _clamp(self, solver: _Solver, pixels: Tensor) -> State:
+        start = solver.chain.at_rest((pixels - self.bias[0].detach()) @ solver.basis)
+        return dynamics.run(solver.chain, start, self._phases(solver)[0])
+
+    def _solver(self) -> _Solver:
+        return self._cache.get(list(self.parameters()), self._reduce)
 
     def _reduce(self) -> _Solver:
         """Exact while W_0 = M_0^T: the layers above then see nothing of the image outside the span of M_0."""
-        prediction, correction, bias = ([weight.clone() for weight in part] for part in self.chain)
+        parts = self.prediction, self.correction, self.bias
+        prediction, correction, bias = ([weight.clone() for weight in part] for part in parts)
+        if not all(weight.isfinite().all() for weight in prediction):
+            raise InputError("This PCnet's weights are not finite: its training diverged. Lower the learning rate.")
         if not torch.allclose(correction[0], prediction[0].T, atol=1e-4):
             raise InputError("This PCnet's first correction weights are not its prediction weights transposed.")
-        longest_step = min(0.4, 1.5 / dynamics.stiffness(self.chain) ** 0.5)
-        basis, prediction[0] = torch.linalg.qr(prediction[0])
-        correction[0], bias[0] = prediction[0].T, bias[0].new_zeros(basis.shape[1])
-        return _Solver(basis, Chain(prediction, correction, bias), longest_step)
+        basis, triangle = torch.linalg.qr(prediction[0])
+        prediction[0] = triangle.contiguous()
+        correction[0], bias[0] = prediction[0].T.contiguous(), bias[0].new_zeros(basis.shape[1])
+        chain = Chain(prediction, correction, bias)
+        return _Solver(basis, chain, dynamics.stiffness(chain))
 
-    def _shrink(self, longest_step: float) -> float:
-        """What is left of the part of the image outside that span: a lone value node with its error node."""
-        error, value = 0.0, 1.0
-        for time, free in ((self.clamp_time, False), (self.release_time, True)):
-            count, h = dynamics.divide(time, longest_step)
-            for _ in range(count):
-                error += h * (value - error)
-                value -= h * error * free
-        return value
+
+def _outside(phases: Sequence[Phase]) -> tuple[float, float]:
+    """Outside the span of M_0 nothing predicts the image, so its error and its value only scale, by these factors."""
+    error, value = 0.0, 1.0
+    for phase in phases:
+        for _ in range(phase.steps):
+            error += phase.h * (value - error)
+            value -= phase.h * error * phase.free_image
+    return error, value

@@ -1,6 +1,7 @@
-"""A PCnet in front of a frozen classifier."""
+"""A purifier in front of a frozen classifier."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -8,52 +9,69 @@ import torch
 from torch import Tensor, nn
 
 from neurobust import checkpoints
+from neurobust.attacks import Choice
+from neurobust.attacks.transfer import objectives_of
+from neurobust.callbacks.batches import FirstImages
 from neurobust.classifier import Classifier
+from neurobust.data.splits import Split
 from neurobust.errors import InputError
 from neurobust.method import Method
 from neurobust.settings import arguments_of, at_least, recorded, require
+from pcdefense.base import FittedPurifier, Purifier
+from pcdefense.mixture import Mixture
 from pcdefense.pcnet import PCnet
 
 
 class PCnetPurifier(Method):
-    """Trains a PCnet by local learning, and classifies images after it has purified them.
+    """Trains a purifier, and classifies images after it has cleaned them.
 
     Args:
         classifier: A checkpoint, or a module with its weights. It is never trained, and wins over one stored in a
-            checkpoint of this purifier. With none, the PCnet's own top layer classifies.
-        network: The PCnet. The default is the paper's, for MNIST.
-        learning_rate: Adam's step size along the local rule.
+            checkpoint of this purifier. With none, a PCnet or a Mixture classifies by itself.
+        network: The purifier: a PCnet, a Mixture, a SparseCoder or a filter. The default is the paper's for MNIST.
+        learning_rate: Adam's step size along a PCnet's local rule.
         stored_classifier: Set by checkpoints: the architecture that receives the classifier's stored weights.
     """
-
-    monitors = (*Method.monitors, "val/pcnet_accuracy")
 
     @recorded
     def __init__(
         self,
         classifier: str | Path | nn.Module | None = None,
-        network: PCnet | None = None,
+        network: Purifier | None = None,
         learning_rate: float = 1e-3,
         stored_classifier: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.network = PCnet() if network is None else network
-        require(PCnet, network=self.network)
+        require(Purifier, network=self.network)
         at_least(0, learning_rate=learning_rate)
         self.learning_rate = learning_rate
+        if self.network.classifies:
+            self.monitors = (*self.monitors, "val/pcnet_accuracy")
         if isinstance(classifier, str | Path):
-            self.sources["classifier"] = checkpoints.read(classifier).recipe
-            classifier = checkpoints.load(classifier)
+            stored = checkpoints.read(classifier)
+            classifier = stored.restore()
+            in_use = getattr(classifier, "weights_in_use", None)
+            self.sources["classifier"] = stored.recipe | ({"weights_in_use": in_use} if in_use else {})
+        if not getattr(classifier, "gives_logits", True):
+            raise InputError(f"The classifier is a {type(classifier).__name__}, from pretraining. Fine-tune it first.")
         if isinstance(classifier, Classifier):
-            classifier = classifier.network
+            classifier = classifier.network if classifier.use_ema else classifier.learner
         self.classifier = stored_classifier if classifier is None else classifier
         if self.classifier is not None:
             require(nn.Module, classifier=self.classifier)
             self.classifier.eval()
+        elif not self.network.classifies:
+            raise InputError(f"A {type(self.network).__name__} classifies nothing itself. Give --model.classifier.")
         if classifier is not None:
             self.register_load_state_dict_pre_hook(PCnetPurifier._keep_given_classifier)
         arguments_of(self).update(classifier=None, network=self.network, stored_classifier=self.classifier)
+
+    @property
+    def weights_in_use(self) -> str | None:
+        """Which of its sets of weights the classifier's checkpoint gave, if it had several. Reports state it."""
+        return self.sources.get("classifier", {}).get("weights_in_use")
 
     def _keep_given_classifier(self, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
         prefix += "classifier."
@@ -75,27 +93,64 @@ class PCnetPurifier(Method):
         return self
 
     def purify(self, images: Tensor) -> Tensor:
-        """NCHW images in [0, 1], as the PCnet leaves them."""
+        """NCHW images in [0, 1], as the purifier leaves them."""
         return self.network.purify(images)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images) if self.classifier is None else self.classifier(self.purify(images))
 
     def adaptive_objectives(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
-        """Offers the audit a way around the purifier. It goes through it, and uses BPDA, by itself."""
-        return {} if self.classifier is None else {"around the purifier": self.classifier}
+        """Offers the audit the ways around the purifier. It goes through it, and uses BPDA, by itself."""
+        if self.classifier is None:
+            return {}
+        offered: dict[str, Callable[[Tensor], Tensor]] = {"around the purifier": self.classifier}
+        if isinstance(self.network, Mixture):
+            offered = {"the energies": self.network, **offered}
+        for name, objective in objectives_of(self.classifier):  # it may be a purifier itself
+            offered[f"{name}, of the classifier"] = partial(self._behind, objective)
+        return offered
+
+    def _behind(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        return function(self.purify(images))
+
+    def hard_choice(self) -> Choice | None:
+        """Offers the audit a Mixture's choice of component."""
+        mixture, classifier = self.network, self.classifier
+        if not isinstance(mixture, Mixture) or classifier is None:
+            return None
+        return Choice(lambda x: -mixture.energies(x), lambda x, chosen: classifier(mixture.predict(x, chosen)))
+
+    def on_train_start(self) -> None:
+        """Fits a purifier that needs all the images at once. Its epochs then only log their energy."""
+        if not isinstance(self.network, FittedPurifier):
+            return
+        loader = self.trainer.train_dataloader
+        if not isinstance(split := getattr(loader, "dataset", None), Split):
+            seen = FirstImages(None)
+            for batch in cast(Iterable[Any], loader):
+                seen.add(batch)
+            split = Split(*seen.gather(loader, self.trainer.world_size > 1))
+        self.network.fit(split.images, split.labels)
+        for weight in self.network.buffers():  # each rank has drawn its own start
+            weight.copy_(self.trainer.strategy.broadcast(weight.cpu()))
 
     def training_step(self, batch: Sequence[Tensor], index: int) -> None:
-        self.log_mean("train/energy", self.network.set_local_gradients(*batch))
-        for weight in self.network.parameters():
-            weight.grad = self.trainer.strategy.reduce(weight.grad, reduce_op="mean")
-        cast(torch.optim.Optimizer, self.optimizers()).step()
+        if isinstance(self.network, PCnet):
+            self.log_mean("train/energy", self.network.set_local_gradients(*batch))
+            for weight in self.network.parameters():
+                weight.grad = self.trainer.strategy.reduce(weight.grad, reduce_op="mean")
+        elif (energy := self.network.energy(batch[0])) is not None:
+            self.log_mean("train/energy", energy)
+        cast(torch.optim.Optimizer, self.optimizers()).step()  # Lightning counts these, and saves nothing without
 
     def evaluate_batch(self, stage: str, images: Tensor, labels: Tensor) -> None:
+        if self.trainer.sanity_checking and isinstance(self.network, FittedPurifier) and not self.network.fitted:
+            return
         super().evaluate_batch(stage, images, labels)
         if self.classifier is not None:
-            self.log_mean(f"{stage}/pcnet_accuracy", self.network(images).argmax(1) == labels)
             self.log_mean(f"{stage}/unpurified_accuracy", self.classifier(images).argmax(1) == labels)
+        if self.network.classifies:
+            self.log_mean(f"{stage}/pcnet_accuracy", self.network(images).argmax(1) == labels)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.network.parameters(), self.learning_rate)
+        return torch.optim.Adam([{"params": list(self.network.parameters())}], self.learning_rate)

@@ -18,7 +18,7 @@ def small(**settings):
 
 def by_the_equations(net, pixels, phases, label=None):
     """Equations 3 and 4 on the whole image, one node at a time."""
-    m, w, b = net.chain
+    m, w, b = net.prediction, net.correction, net.bias
     v = [pixels, *(torch.zeros(len(pixels), each.shape[1], dtype=pixels.dtype) for each in m)]
     v[-1] = v[-1] if label is None else label
     e = [torch.zeros_like(each) for each in v[:-1]]
@@ -49,7 +49,9 @@ def test_the_local_rule_is_equations_5_to_7():
     assert_close(energy, sum(each.square().sum(1) for each in e) / 2)
     for i in range(3):
         outer = (e[i][:, :, None] * v[i + 1].tanh()[:, None]).mean(0)
-        assert_close([-part[i].grad for part in net.chain], [outer, outer.T, e[i].mean(0)])
+        assert_close(
+            [-part[i].grad for part in (net.prediction, net.correction, net.bias)], [outer, outer.T, e[i].mean(0)]
+        )
 
 
 def test_purification_has_a_true_gradient():

@@ -2,8 +2,10 @@
 
 from neurobust.attacks.adapters import AutoAttack, TorchAttack
 from neurobust.attacks.base import Attack
+from neurobust.attacks.branches import BranchSearch, Choice, OffersChoice
 from neurobust.attacks.carlini import CarliniWagner
 from neurobust.attacks.distilled import Distilled
+from neurobust.attacks.flips import PixelFlips
 from neurobust.attacks.gradient import BIM, FGSM, PGD
 from neurobust.attacks.noise import GaussianNoise
 from neurobust.attacks.square import Square
@@ -19,10 +21,14 @@ __all__ = [
     "Adaptive",
     "Attack",
     "AutoAttack",
+    "BranchSearch",
     "CarliniWagner",
+    "Choice",
     "Distilled",
     "GaussianNoise",
+    "OffersChoice",
     "OffersObjectives",
+    "PixelFlips",
     "Square",
     "Target",
     "Threat",

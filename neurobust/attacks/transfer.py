@@ -34,6 +34,16 @@ def objectives_of(model: nn.Module) -> Iterator[tuple[str, Callable[[Tensor], Te
     yield from () if offering is None else offering.adaptive_objectives().items()
 
 
+def by_objective(target: Target, name: str | None) -> Target:
+    """The target with that objective in the place of its logits. None leaves it as it is."""
+    if name is None:
+        return target
+    offered = dict(objectives_of(target.model))
+    if name not in offered:
+        raise InputError(f"The model offers no objective {name!r}. It has: {list(offered)}.")
+    return replace(target, function=lambda images: offered[name](images.clone()))
+
+
 @dataclass(frozen=True)
 class Transfer(Attack):
     """PGD on another model.
@@ -76,10 +86,7 @@ class Adaptive(Attack):
     pgd: PGD = field(default_factory=PGD)
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        offered = dict(objectives_of(target.model))
-        if self.objective not in offered:
-            raise InputError(f"The model offers no objective {self.objective!r}. It has: {list(offered)}.")
-        return self.pgd.search(replace(target, function=offered[self.objective]), target, images, labels, threat)
+        return self.pgd.search(by_objective(target, self.objective), target, images, labels, threat)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from neurobust.attacks import BIM, FGSM, PGD
-from neurobust.evaluation.probe import PROBE_DRAWS, Probe
+from neurobust.evaluation.probe import PROBE_DRAWS, Probe, discrete_attacks
 from neurobust.evaluation.statistics import clearly_below
 from neurobust.evaluation.worst_case import Outcome, Stage, WorstCase
 
@@ -32,7 +32,17 @@ def warnings_for(state: WorstCase, seen: Probe, audited: bool) -> list[str]:
         if audited
         else "This report's robust accuracy may be far too high: run the audit suite and trust the lower figure."
     )
-    return [f"{finding} {trust}" for finding in (*_of_gradient(seen), *_of_results(state, seen, audited))]
+    findings = (*_of_gradient(seen), *_of_results(state, seen, audited), *(() if audited else _of_hard_parts(state)))
+    return [f"{finding} {trust}" for finding in findings]
+
+
+def _of_hard_parts(state: WorstCase) -> Iterator[str]:
+    tried = {type(outcome.stage.attack) for outcome in state.outcomes}
+    if left_out := {type(attack) for attack in discrete_attacks(state.context).values()} - tried:
+        yield (
+            "Gradient masking: the model takes a hard step or choice, which its gradient does not show, and "
+            f"{' and '.join(sorted(kind.__name__ for kind in left_out))} did not run against it."
+        )
 
 
 def _of_gradient(seen: Probe) -> Iterator[str]:

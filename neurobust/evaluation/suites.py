@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from neurobust.attacks import BPDA, PGD, Adaptive, Attack, AutoAttack, Distilled
 from neurobust.attacks.transfer import objectives_of, straight_through
 from neurobust.errors import InputError
 from neurobust.evaluation.masking import outdone
-from neurobust.evaluation.probe import Probe, probe
+from neurobust.evaluation.probe import Probe, discrete_attacks, probe
 from neurobust.evaluation.protocols import PROTOCOLS
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.settings import require
@@ -22,16 +24,20 @@ def _nearest(standing: Tensor) -> Tensor:
     return standing[: max(math.ceil(len(standing) / 8), 16)]
 
 
-def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
-    """Spends its budget where the probe says, and only on images that still stand."""
-    target = state.context.target
+def _on_standing(
+    state: WorstCase, name: str, attack: Attack, choose: Callable[[Tensor], Tensor] = Tensor.clone
+) -> Iterator[Stage]:
+    if len(left := state.standing()):
+        yield Stage(name, attack, choose(left))
 
-    def scaled(count: float) -> int:
-        return math.ceil(count * effort)
 
-    def on_standing(name: str, attack: Attack, choose: Callable[[Tensor], Tensor] = Tensor.clone) -> Iterator[Stage]:
-        if len(left := state.standing()):
-            yield Stage(name, attack, choose(left))
+def _scaled(effort: float, count: float) -> int:
+    return math.ceil(count * effort)
+
+
+def white_box(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
+    """The audit's first stages: all that look inside the model."""
+    target, scaled, on_standing = state.context.target, partial(_scaled, effort), partial(_on_standing, state)
 
     def draws_for(gradient: Probe) -> int:
         return 2 if gradient.agreement > 0.95 else 8
@@ -44,6 +50,8 @@ def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
     objectives = [name for name, _ in objectives_of(state.context.target.model)]
     for name in objectives:
         yield from on_standing(f"Adaptive: {name}", Adaptive(name, PGD(scaled(40), 4, targets=2)))
+    for name, attack in discrete_attacks(state.context).items():
+        yield from on_standing(name, replace(attack, steps=scaled(attack.steps)))
     if objectives or not seen.informative:
         through = probe(state.context, "probe of BPDA", straight_through(target))
         if not (through.missing or through.noisy):
@@ -52,6 +60,12 @@ def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
     if seen.informative:
         yield from on_standing("Targeted PGD", PGD(scaled(20), draws_for(seen), targets=3))
         yield from on_standing("Long targeted PGD, nearest", PGD(scaled(100), draws_for(seen), targets=5), _nearest)
+
+
+def audit(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
+    """Spends its budget where the probe says, and only on images that still stand."""
+    target, scaled, on_standing = state.context.target, partial(_scaled, effort), partial(_on_standing, state)
+    yield from white_box(state, seen, effort)
 
     def distil() -> Iterator[Stage]:
         queries = min(max(400 * len(state.standing()), 10_000), 400_000)

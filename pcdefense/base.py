@@ -1,0 +1,80 @@
+"""What every purifier is: a function from images to images that needs nothing of the classifier behind it."""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from neurobust.errors import InputError
+
+_POINTS_ON_A_LINE = 21
+
+
+class Trace(NamedTuple):
+    """A purification, moment by moment.
+
+    Attributes:
+        times: (moments,). The image is released at time 0, so it is clamped at those before.
+        images: (moments, B, C, H, W).
+        energies: (moments, B), if the purifier has an energy.
+    """
+
+    times: Tensor
+    images: Tensor
+    energies: Tensor | None
+
+
+class Purifier(nn.Module):
+    """Base of all purifiers. Write one with `@recorded` on its `__init__`, and a `purify` method.
+
+    Attributes:
+        classifies: Whether calling it gives one score for each class.
+    """
+
+    classifies: ClassVar[bool] = False
+
+    def purify(self, images: Tensor) -> Tensor:
+        """NCHW images in [0, 1], cleaned."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Tensor:
+        raise InputError(f"A {type(self).__name__} classifies nothing. Call its purify method.")
+
+    def energy(self, images: Tensor) -> Tensor | None:
+        """How badly each image is predicted, if that has a closed form."""
+        return None
+
+    @torch.no_grad()
+    def trace(self, images: Tensor) -> Trace:
+        """A purifier with no dynamics gets the straight line to its output, from time 0 to 1."""
+        times = torch.linspace(0, 1, _POINTS_ON_A_LINE).to(images)
+        path = images.lerp(self.purify(images).to(images), times.view(-1, 1, 1, 1, 1))
+        energies = self.energy(path.flatten(0, 1))
+        return Trace(times, path, None if energies is None else energies.view(len(times), -1))
+
+    def check(self, images: Tensor, *shape: int) -> None:
+        """Refuses anything but a batch of float images whose shape starts with `shape`."""
+        if images.ndim != 4 or images.shape[1 : 1 + len(shape)] != shape or not images.is_floating_point():
+            wanted = ", ".join([*map(str, shape), *("channels", "height", "width")[len(shape) :]])
+            raise InputError(
+                f"This {type(self).__name__} takes batches of float images of shape ({wanted}), "
+                f"not {images.dtype} of shape {tuple(images.shape)}."
+            )
+
+
+class FittedPurifier(Purifier):
+    """A purifier whose weights are computed from all the training images at once, and not by steps."""
+
+    fitted: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("fitted", torch.tensor(False))
+
+    def fit(self, images: Tensor, labels: Tensor) -> None:
+        """Sets the weights, and `fitted`. The images may be uint8, and on any device."""
+        raise NotImplementedError
+
+    def require_fitted(self) -> None:
+        if not self.fitted:
+            raise InputError(f"This {type(self).__name__} has no weights yet. Fit it first.")

@@ -1,0 +1,149 @@
+"""Many one-layer linear predictive-coding nets, of which the one with the lowest energy wins."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from neurobust.errors import InputError
+from neurobust.images import as_float
+from neurobust.settings import at_least, recorded
+from pcdefense.base import FittedPurifier
+
+_K_MEANS_ROUNDS = 10
+
+
+class _Components(NamedTuple):
+    """m_k (K, pixels), u_kj (K, J, pixels), s_kj (K, J), and <u_kj, m_k> (K, J)."""
+
+    means: Tensor
+    directions: Tensor
+    variances: Tensor
+    offsets: Tensor
+
+
+class Mixture(FittedPurifier):
+    """Replaces an image by its prediction from the component that explains it best. Called, it classifies.
+
+    Component k has a mean m_k, and directions u_kj with variances s_kj. Its latents settle in closed form:
+    with g = s / (s + L), E_k = (|x - m_k|^2 - sum_j g_kj <u_kj, x - m_k>^2) / 2.
+
+    Args:
+        image_shape: Channels, height and width of an image.
+        num_classes: Number of classes.
+        components: Components of each class.
+        latents: Directions of each component, J.
+        prior_weight: How hard the latents are pulled to 0, L. More gives an output nearer the component's mean.
+        rounds: Rounds of PCA and reassignment by energy, after k-means.
+        temperature: Softens the class scores, t log sum_k exp(-E_k / t). It has no effect on the purified image.
+    """
+
+    classifies = True
+    means: Tensor
+    directions: Tensor
+    variances: Tensor
+    offsets: Tensor
+
+    @recorded
+    def __init__(
+        self,
+        image_shape: Sequence[int] = (1, 28, 28),
+        num_classes: int = 10,
+        components: int = 10,
+        latents: int = 12,
+        prior_weight: float = 0.5,
+        rounds: int = 4,
+        temperature: float = 0.4,
+    ) -> None:
+        super().__init__()
+        at_least(1, components=components, latents=latents, rounds=rounds)
+        at_least(1e-6, prior_weight=prior_weight, temperature=temperature)
+        self.image_shape, self.num_classes, self.components = tuple(image_shape), num_classes, components
+        self.latents, self.prior_weight, self.rounds, self.temperature = latents, prior_weight, rounds, temperature
+        for name, weight in self._blank(num_classes * components, torch.zeros(()))._asdict().items():
+            self.register_buffer(name, weight)
+
+    def energies(self, images: Tensor) -> Tensor:
+        """E_k, (B, components of class 0, then of class 1, ...). Differentiable in the image."""
+        return self._energies(self._flatten(images), self._weights)
+
+    def energy(self, images: Tensor) -> Tensor:
+        return self.energies(images).amin(1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        by_class = self.energies(images).unflatten(1, (self.num_classes, -1))
+        return self.temperature * (-by_class / self.temperature).logsumexp(2)
+
+    def predict(self, images: Tensor, chosen: Tensor) -> Tensor:
+        """m_k + sum_j g_kj u_kj <u_kj, x - m_k>, clipped, with the `chosen` k for each image."""
+        with torch.autocast(images.device.type, enabled=False):
+            means, directions = self.means.index_select(0, chosen), self.directions.index_select(0, chosen)
+            latents = (self._flatten(images) - means)[:, None] @ directions.mT
+            pixels = means[:, None].baddbmm(latents * self._gains(self.variances[chosen, None]), directions)
+        return pixels.clamp(0, 1).view(images.shape)
+
+    def purify(self, images: Tensor) -> Tensor:
+        """The winner's prediction. The gradient does not see the choice of the winner."""
+        return self.predict(images, self.energies(images.detach()).argmin(1))
+
+    @torch.no_grad()
+    def fit(self, images: Tensor, labels: Tensor) -> None:
+        """Hard EM within each class."""
+        counts = labels.bincount(minlength=self.num_classes)
+        if len(counts) > self.num_classes or not counts.all():
+            raise InputError(
+                f"A Mixture needs training images of each of its {self.num_classes} classes, and of no other. "
+                f"The counts by class are {counts.tolist()}."
+            )
+        self.check(as_float(images[:1]), *self.image_shape)
+        classes = (as_float(images[labels == k]).flatten(1).to(self.means) for k in range(self.num_classes))
+        with torch.autocast(self.means.device.type, enabled=False):
+            for weight, parts in zip(self._weights, zip(*map(self._fit_class, classes), strict=True), strict=True):
+                weight.copy_(torch.cat(parts))
+        self.fitted.fill_(True)
+
+    def _fit_class(self, pixels: Tensor) -> _Components:
+        """A component that is left with no image stays as it was."""
+        found = self._blank(self.components, pixels)
+        found.means.copy_(pixels[torch.randperm(len(pixels)).repeat(self.components)[: self.components]])
+        for number in range(_K_MEANS_ROUNDS + self.rounds):
+            with_latents = number > _K_MEANS_ROUNDS
+            owners = (self._energies(pixels, found) if with_latents else torch.cdist(pixels, found.means)).argmin(1)
+            for k in owners.unique().tolist():
+                members = pixels[owners == k]
+                found.means[k] = members.mean(0)
+                if number >= _K_MEANS_ROUNDS:
+                    rank = min(2 * self.latents + 4, *members.shape)
+                    _, lengths, axes = torch.svd_lowrank(members - found.means[k], rank, niter=3)
+                    found.variances[k] = 0
+                    found.variances[k, :rank] = lengths[: self.latents].square() / len(members)
+                    found.directions[k, :rank] = axes.T[: self.latents]
+                    found.offsets[k] = found.directions[k] @ found.means[k]
+        return found
+
+    @property
+    def _weights(self) -> _Components:
+        return _Components(self.means, self.directions, self.variances, self.offsets)
+
+    def _blank(self, count: int, like: Tensor) -> _Components:
+        size, latents = math.prod(self.image_shape), self.latents
+        return _Components(
+            *(like.new_zeros(count, *shape) for shape in ([size], [latents, size], [latents], [latents]))
+        )
+
+    def _gains(self, variances: Tensor) -> Tensor:
+        return variances / (variances + self.prior_weight)
+
+    def _flatten(self, images: Tensor) -> Tensor:
+        self.check(images, *self.image_shape)
+        self.require_fitted()
+        return images.flatten(1).to(self.means.dtype)
+
+    def _energies(self, pixels: Tensor, of: _Components) -> Tensor:
+        with torch.autocast(pixels.device.type, enabled=False):
+            distances = pixels.square().sum(1, keepdim=True) + of.means.square().sum(1) - 2 * pixels @ of.means.T
+            latents = torch.addmm(-of.offsets.flatten(), pixels, of.directions.flatten(0, 1).T)
+            explained = (latents.square().unflatten(1, of.offsets.shape) * self._gains(of.variances)).sum(2)
+        return (distances - explained) / 2

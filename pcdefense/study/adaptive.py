@@ -1,0 +1,24 @@
+"""What is left of a defence once the attacker knows of it."""
+
+from typing import Any
+
+from neurobust.attacks.context import Context
+from neurobust.evaluation import statistics
+from neurobust.evaluation.probe import probe
+from neurobust.evaluation.suites import white_box
+from neurobust.evaluation.worst_case import WorstCase
+
+_DRAWS = 20
+
+
+def adaptive_accuracy(context: Context, effort: float) -> dict[str, Any]:
+    """Each image's worst case over the audit's white-box stages. The whole audit can only find less."""
+    state, seen = WorstCase(context, _DRAWS), probe(context)
+    for stage in white_box(state, seen, effort):
+        state.try_attack(stage)
+    return {
+        "threat": str(context.threat),
+        "accuracy": statistics.estimate(state.correct),
+        "attacks": [outcome.stage.name for outcome in state.outcomes],
+        "noisy_gradient": seen.noisy,
+    }

@@ -1,0 +1,217 @@
+"""Runs the study at the end of `validate` or `test`."""
+
+from collections.abc import Iterator
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
+
+from neurobust.attacks import BIM, FGSM, PGD, CarliniWagner, Threat, Transfer
+from neurobust.attacks.context import Array, attacking
+from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
+from neurobust.callbacks.subject import subject_of
+from neurobust.data import ImageData
+from neurobust.errors import InputError
+from neurobust.evaluation import Subject, statistics
+from neurobust.outputs import new_folder
+from neurobust.settings import at_least, describe, recorded
+from pcdefense import filters
+from pcdefense.purifier import PCnetPurifier
+from pcdefense.study import counts, pictures
+from pcdefense.study.adaptive import adaptive_accuracy
+from pcdefense.study.examples import NO_DEFENCE, Bench, Examples
+from pcdefense.study.record import FORMAT_VERSION, StudyReport
+from pcdefense.study.tables import ALL, BLUR, CARLINI, CONFIDENT, RIGHT, WRONG
+
+
+class Study(Callback):
+    """The PCnet paper's study of a purifier, with plain baselines and adaptive attacks beside it.
+
+    It writes `study.json` and `study.html` to the Trainer's log folder. The defaults are for MNIST.
+
+    Args:
+        right_images: How many images to attack of those that the purifier classifies rightly, X. If it classifies
+            nothing, of all images.
+        wrong_images: How many of those that it gets wrong.
+        targets: Random wrong classes that C&W aims each image at. 9 is all of them, among ten.
+        steps: C&W's Adam steps.
+        learning_rate: Their size.
+        constant: C&W's fixed weight of the error against the distance, c.
+        confident_images: How many of all images C&W attacks again, for a wide margin.
+        confidence: That margin, kappa.
+        confident_constant: The c of that attack.
+        norm: The norm of FGSM, BIM and PGD on the classifier: linf or l2.
+        eps: Their budget.
+        adaptive_images: How many images are attacked through each defence.
+        adaptive_linf: The Linf budget of those attacks.
+        adaptive_l2: Their L2 budget.
+        effort: Multiplies their steps, which at 1 are the audit's.
+        blur: The deviation of the Gaussian blur, in pixels.
+        noise: The deviation of the noise baseline.
+        seed: Fixes the choice of images and every other random one.
+        batch_size: The most images in one pass. The default is 128 on a CPU and 512 on a GPU, fewer if they are large.
+
+    Attributes:
+        report: The latest result.
+    """
+
+    @recorded
+    def __init__(
+        self,
+        right_images: int = 2000,
+        wrong_images: int = 300,
+        targets: int = 9,
+        steps: int = 100,
+        learning_rate: float = 0.1,
+        constant: float = 1.5,
+        confident_images: int = 300,
+        confidence: float = 5.0,
+        confident_constant: float = 10.0,
+        norm: str = "l2",
+        eps: float | str = 1.0,
+        adaptive_images: int = 200,
+        adaptive_linf: float | str = 0.1,
+        adaptive_l2: float | str = 1.5,
+        effort: float = 0.5,
+        blur: float = 0.5,
+        noise: float = 0.1,
+        seed: int = 0,
+        batch_size: int | None = None,
+    ) -> None:
+        at_least(1, right_images=right_images, confident_images=confident_images, adaptive_images=adaptive_images)
+        at_least(1, targets=targets, batch_size=batch_size)
+        at_least(0, wrong_images=wrong_images, noise=noise)
+        at_least(0.001, effort=effort, blur=blur, confident_constant=confident_constant)
+        self.sizes = {RIGHT: right_images, WRONG: wrong_images, ALL: right_images}
+        self.confident_images, self.adaptive_images = confident_images, adaptive_images
+        self.targets, self.effort, self.seed, self.batch_size = targets, effort, seed, batch_size
+        self.carlini = CarliniWagner(steps, learning_rate, constant, searches=1)
+        self.confident = CarliniWagner(steps, learning_rate, confident_constant, searches=1, confidence=confidence)
+        self.threat = Threat.parse(norm, eps)
+        self.adaptive_threats = [Threat.parse("linf", adaptive_linf), Threat.parse("l2", adaptive_l2)]
+        self.baselines = {
+            "box blur": filters.BoxBlur(),
+            BLUR: filters.GaussianBlur(blur),
+            "median": filters.MedianFilter(),
+            "min": filters.MinFilter(),
+            "max": filters.MaxFilter(),
+            "mode": filters.ModeFilter(),
+            "threshold at 0.5": filters.Threshold(),
+            "Gaussian noise": filters.Noise(noise),
+        }
+        self.report: StudyReport | None = None
+        self._seen = FirstImages(None)
+
+    def check(self, model: nn.Module) -> None:
+        """Fails now on what would otherwise fail after long work."""
+        if not isinstance(model, PCnetPurifier):
+            raise InputError(
+                f"The study needs a PCnetPurifier, not a {type(model).__name__}. Fit one of the pc/ presets."
+            )
+        if model.classifier is None:
+            raise InputError("The study needs a classifier behind the purifier. Give --model.classifier.")
+
+    def run(
+        self,
+        model: PCnetPurifier,
+        images: Array,
+        labels: Array,
+        subject: Subject | None = None,
+        distributed: bool = False,
+        progress: bool = True,
+    ) -> StudyReport:
+        """The study without a Trainer. The arguments are those of `neurobust.evaluate`."""
+        self.check(model)
+        subject, how = subject or Subject(), (self.seed, None, self.batch_size, distributed, progress)
+        with attacking(model, images, labels, self.threat, *how) as whole:
+            lent: Any = whole.target.model
+            names = [str(name) for name in subject.class_names or range(whole.target.num_classes)]
+            if len(names) != whole.target.num_classes:
+                raise InputError(f"There are {len(names)} class names for {whole.target.num_classes} classes.")
+            bench, work = Bench.of(whole, lent.classifier, lent.network, self.baselines), whole.work
+            order = work.once("order", lambda: torch.randperm(len(whole.labels)))
+            attacks, shown = [], []
+            for examples in self._examples(bench, order):
+                attacks.append(counts.summarise(examples, bench.name, names))
+                if len(attacks) == 1:
+                    shown = work.once("pictures", partial(pictures.of, bench, examples, names))
+            models = {NO_DEFENCE: lent.classifier, bench.name: lent}
+            models |= {name: PCnetPurifier(lent.classifier, each) for name, each in self.baselines.items()}
+            sample = whole.take(order[: self.adaptive_images])
+
+            def defence(name: str) -> dict[str, Any]:
+                adaptive = []
+                for threat in self.adaptive_threats:
+                    with attacking(models[name], *sample, threat, *how) as context:
+                        adaptive.append(adaptive_accuracy(context, self.effort))
+                clean = statistics.estimate(bench.clean.defended[name] == whole.labels)
+                return {"name": name, "clean": clean, "adaptive": adaptive}
+
+            record = {
+                "format_version": FORMAT_VERSION,
+                "neurobust_version": version("neurobust"),
+                "purifier": bench.name,
+                "classifier": type(lent.classifier).__name__,
+                "model": {"settings": describe(model), "checkpoint": subject.checkpoint},
+                "data": {"name": subject.data, "split": subject.split, "images": len(whole.labels)},
+                "settings": describe(self)["init_args"],
+                "threat": str(self.threat),
+                "adaptive_images": len(sample[1]),
+                "own_accuracy": None if (own := bench.clean.own) is None else statistics.estimate(own == whole.labels),
+                "defences": [defence(name) for name in bench.defences],
+                "attacks": attacks,
+                "examples": shown,
+            }
+        return StudyReport(record)
+
+    def _examples(self, bench: Bench, order: Tensor) -> Iterator[Examples]:
+        groups = {ALL: order}
+        if bench.clean.own is not None:
+            right = (bench.clean.own == bench.context.labels)[order]
+            groups = {RIGHT: order[right], WRONG: order[~right]}
+        # As a transfer, PGD takes all its steps, and does not stop at the boundary where any change restores.
+        others = {"FGSM": FGSM(), "BIM": BIM(), "PGD": Transfer(bench.context.target.model, PGD(40))}
+        for group, members in groups.items():
+            if len(chosen := members[: self.sizes[group]]):
+                yield bench.aim(CARLINI, group, self.carlini, chosen, self.targets)
+                yield from (bench.attack(name, group, attack, chosen) for name, attack in others.items())
+        yield bench.aim(CONFIDENT, ALL, self.confident, order[: self.confident_images], self.targets)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == TrainerFn.FITTING:
+            raise InputError("The study runs in validate, on a purifier that has been fitted.")
+        self.check(pl_module)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seen = FirstImages(None)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if dataloader_idx == 0:
+            check_batch(batch)
+            self._seen.add(batch)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, PCnetPurifier)
+        loader, distributed = first_loader(trainer), trainer.world_size > 1
+        (images, labels), self._seen = self._seen.gather(loader, distributed), FirstImages(None)
+        data = getattr(trainer, "datamodule", None)
+        split = data.name_of(getattr(loader, "dataset", None)) if isinstance(data, ImageData) else None
+        subject = subject_of(trainer, pl_module, data if split else None, split, None)
+        self.report = self.run(
+            pl_module, images, labels, subject, distributed, trainer.progress_bar_callback is not None
+        )
+        folder = Path(trainer.log_dir or trainer.default_root_dir)  # every rank must ask
+        if trainer.is_global_zero:
+            page = self.report.save(new_folder(folder / "study") if (folder / "study.json").exists() else folder)
+            print(f"\n{self.report}\n\nStudy: {page}")
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_epoch_end = on_validation_epoch_end

@@ -1,0 +1,71 @@
+"""The result of one study, and its page."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, TemplateError
+
+from neurobust.errors import InputError
+from neurobust.outputs import replacing
+from neurobust.report.tables import as_text
+from pcdefense.study import tables
+
+FORMAT_VERSION = 1
+
+
+def _render(record: dict[str, Any]) -> str:
+    """The page shares its style and its tables with the evaluator's."""
+    loader = ChoiceLoader([PackageLoader("pcdefense.study", "."), PackageLoader("neurobust.report", ".")])
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters.update(percent="{:.1%}".format, count="{:,}".format)
+    (style,) = re.findall("<style>(.*?)</style>", loader.get_source(environment, "page.html")[0], re.DOTALL)
+    settings = {key: record[key] for key in ("settings", "model", "neurobust_version")}
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return environment.get_template("study.html").render(r=record, tables=tables, style=style, settings=text)
+
+
+@dataclass(repr=False, eq=False)
+class StudyReport:
+    """A study's figures.
+
+    Attributes:
+        record: Everything in `study.json`. The page is made from it alone.
+    """
+
+    record: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return as_text(tables.defences(self.record))
+
+    def save(self, folder: str | Path) -> Path:
+        """Writes `study.json` and `study.html` there, in place of any earlier ones.
+
+        Returns:
+            The path of the page.
+        """
+        folder = Path(folder).expanduser()
+        with replacing(folder / "study.json") as file:
+            file.write(json.dumps(self.record, indent=1).encode())
+        with replacing(folder / "study.html") as file:
+            file.write(_render(self.record).encode())
+        return folder / "study.html"
+
+    @classmethod
+    def load(cls, path: str | Path) -> "StudyReport":
+        """Reads a `study.json`, or the one in a folder."""
+        path = Path(path).expanduser()
+        path = path / "study.json" if path.is_dir() else path
+        try:
+            record = json.loads(path.read_bytes())
+            if record["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{path} has study format {record['format_version']}. Upgrade neurobust to read it.")
+            _render(record)  # fails on a missing or mistyped field
+        except InputError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, TemplateError) as error:
+            raise InputError(f"{path} is not a whole study: {type(error).__name__}: {error}") from error
+        return cls(record)
