@@ -1,12 +1,12 @@
 """Runs arithmetic that treats each pixel's channels alone, in as few passes over memory as the device allows.
 
 A kernel is a function of (pixels, C) matrices and small constants. It writes into its first arguments, and returns
-its sums over the pixels, if it has any. A CPU runs it on blocks that fit the cache. A GPU runs it compiled.
+its sums over the pixels, if it has any. A CPU runs it on blocks that fit the cache. A GPU compiles it for large maps.
 """
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ Kernel = Callable[..., Any]
 Matrix = tuple[tuple[int, ...], ...]
 
 _CPU_BLOCK = 2**19  # elements
+_WORTH_COMPILING = 2**20  # elements; on smaller maps, launching the kernels takes longer than their passes
 _VECTOR = 16  # channels that `mix` takes at once, to fill a CPU's vector registers
 
 compiled_devices = {"cuda"}
@@ -25,10 +26,10 @@ compiled_devices = {"cuda"}
 
 def run(kernel: Kernel, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *constants: Any) -> Any:
     """Calls the kernel on NCHW maps. The outputs must be channels-last."""
-    maps = [each.detach().permute(0, 2, 3, 1).flatten(0, 2).contiguous() for each in (*outputs, *inputs)]
+    maps = [each.permute(0, 2, 3, 1).flatten(0, 2).contiguous().detach() for each in (*outputs, *inputs)]
     device = maps[0].device.type
     with torch.autocast(device, enabled=False):
-        if device in compiled_devices:
+        if device in compiled_devices and maps[0].numel() >= _WORTH_COMPILING:
             try:
                 return _compiled(kernel)(*maps, *constants)
             except torch._dynamo.exc.TorchDynamoException as error:  # such as a missing compiler
@@ -50,7 +51,8 @@ def maps_like(x: Tensor, channels: int | None = None, dtype: torch.dtype | None 
 def mix(x: Tensor, matrix: Tensor) -> Tensor:
     """Multiplies each run of `len(matrix)` consecutive channels by the matrix."""
     if torch.compiler.is_compiling():
-        return (x.unflatten(1, (-1, len(matrix), 1)) * matrix).sum(2).flatten(1)
+        runs = x.unflatten(1, (-1, len(matrix), 1))
+        return reduce(torch.add, [runs[:, :, row] * matrix[row] for row in range(len(matrix))]).flatten(1)
     wide = _repeated(matrix, x.shape[1])
     return (x.reshape(-1, len(wide)) @ wide).view(len(x), x.shape[1] // len(matrix) * matrix.shape[1])
 
@@ -70,4 +72,5 @@ def _repeated(matrix: Tensor, channels: int) -> Tensor:
 
 @cache
 def _compiled(kernel: Kernel) -> Kernel:
-    return torch.compile(kernel)
+    # Each precision, mode and N is a variant, and past the default limit of 8 the kernel would run uncompiled.
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(kernel))

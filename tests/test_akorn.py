@@ -88,6 +88,7 @@ def test_they_match_in_many_small_blocks_of_reused_memory(monkeypatch):
 
 def test_they_match_compiled_and_laid_out_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(pixelwise, "compiled_devices", {"cpu"})
+    monkeypatch.setattr(pixelwise, "_WORTH_COMPILING", 0)
     monkeypatch.setattr(planes, "in_blocks", lambda x: False)
     assert_matches_the_plain_twin((3, 9, 14), 4, 1, False, 6)
     assert pixelwise.compiled_devices == {"cpu"}  # it did not fall back
@@ -96,7 +97,9 @@ def test_they_match_compiled_and_laid_out_as_on_a_gpu(monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("side", [0, 6, 32])
 @pytest.mark.parametrize("n", [2, 4])
-def test_they_match_on_cuda(n, side):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_they_match_on_cuda(compiled, n, side, monkeypatch):
+    monkeypatch.setattr(pixelwise, "_WORTH_COMPILING", 0 if compiled else 2**62)
     with torch.device("cuda"):
         assert_matches_the_plain_twin((3, 9, 14), n, 3, False, side)
     assert "cuda" in pixelwise.compiled_devices

@@ -12,7 +12,10 @@ from neurobust.data import CIFAR10, module
 
 
 def test_training_runs_where_it_would_compile_but_no_compiler_is_installed(tmp_path, data_root):
-    script = "from opl import pixelwise; pixelwise.compiled_devices.add('cpu'); from neurobust.cli import main; main()"
+    script = (
+        "from opl import pixelwise; pixelwise.compiled_devices.add('cpu'); pixelwise._WORTH_COMPILING = 0; "
+        "from neurobust.cli import main; main()"
+    )
     words = ["fit", "-c", "opl/finetune-cifar10", "--model.network.channels=2", f"--data.root={data_root}"]
     bare = {name: value for name, value in os.environ.items() if name not in ("CC", "CXX")}
     result = subprocess.run(
