@@ -24,6 +24,10 @@ class _Components(NamedTuple):
     offsets: Tensor
 
 
+def _gains(variances: Tensor, weight: float) -> Tensor:
+    return variances / (variances + weight)
+
+
 class Mixture(FittedPurifier):
     """Replaces an image by its prediction from the component that explains it best. Called, it classifies.
 
@@ -35,7 +39,8 @@ class Mixture(FittedPurifier):
         num_classes: Number of classes.
         components: Components of each class.
         latents: Directions of each component, J.
-        prior_weight: How hard the latents are pulled to 0, L. More gives an output nearer the component's mean.
+        prior_weight: How hard the latents are pulled to 0, L, while the components compete.
+        release_weight: The same in the winner's prediction. More gives an output nearer its mean.
         rounds: Rounds of PCA and reassignment by energy, after k-means.
         temperature: Softens the class scores, t log sum_k exp(-E_k / t). It has no effect on the purified image.
     """
@@ -52,16 +57,18 @@ class Mixture(FittedPurifier):
         image_shape: Sequence[int] = (1, 28, 28),
         num_classes: int = 10,
         components: int = 10,
-        latents: int = 12,
+        latents: int = 24,
         prior_weight: float = 0.5,
+        release_weight: float = 1.5,
         rounds: int = 4,
         temperature: float = 0.4,
     ) -> None:
         super().__init__()
         at_least(1, components=components, latents=latents, rounds=rounds)
-        at_least(1e-6, prior_weight=prior_weight, temperature=temperature)
+        at_least(1e-6, prior_weight=prior_weight, release_weight=release_weight, temperature=temperature)
         self.image_shape, self.num_classes, self.components = tuple(image_shape), num_classes, components
-        self.latents, self.prior_weight, self.rounds, self.temperature = latents, prior_weight, rounds, temperature
+        self.latents, self.rounds, self.temperature = latents, rounds, temperature
+        self.prior_weight, self.release_weight = prior_weight, release_weight
         for name, weight in self._blank(num_classes * components, torch.zeros(()))._asdict().items():
             self.register_buffer(name, weight)
 
@@ -77,11 +84,12 @@ class Mixture(FittedPurifier):
         return self.temperature * (-by_class / self.temperature).logsumexp(2)
 
     def predict(self, images: Tensor, chosen: Tensor) -> Tensor:
-        """m_k + sum_j g_kj u_kj <u_kj, x - m_k>, clipped, with the `chosen` k for each image."""
+        """m_k + sum_j g_kj u_kj <u_kj, x - m_k>, clipped, for each image's `chosen` k. L is `release_weight`."""
         with torch.autocast(images.device.type, enabled=False):
             means, directions = self.means.index_select(0, chosen), self.directions.index_select(0, chosen)
             latents = (self._flatten(images) - means)[:, None] @ directions.mT
-            pixels = means[:, None].baddbmm(latents * self._gains(self.variances[chosen, None]), directions)
+            gains = _gains(self.variances[chosen, None], self.release_weight)
+            pixels = means[:, None].baddbmm(latents * gains, directions)
         return pixels.clamp(0, 1).view(images.shape)
 
     def purify(self, images: Tensor) -> Tensor:
@@ -133,9 +141,6 @@ class Mixture(FittedPurifier):
             *(like.new_zeros(count, *shape) for shape in ([size], [latents, size], [latents], [latents]))
         )
 
-    def _gains(self, variances: Tensor) -> Tensor:
-        return variances / (variances + self.prior_weight)
-
     def _flatten(self, images: Tensor) -> Tensor:
         self.check(images, *self.image_shape)
         self.require_fitted()
@@ -145,5 +150,7 @@ class Mixture(FittedPurifier):
         with torch.autocast(pixels.device.type, enabled=False):
             distances = pixels.square().sum(1, keepdim=True) + of.means.square().sum(1) - 2 * pixels @ of.means.T
             latents = torch.addmm(-of.offsets.flatten(), pixels, of.directions.flatten(0, 1).T)
-            explained = (latents.square().unflatten(1, of.offsets.shape) * self._gains(of.variances)).sum(2)
+            explained = (latents.square().unflatten(1, of.offsets.shape) * _gains(of.variances, self.prior_weight)).sum(
+                2
+            )
         return (distances - explained) / 2

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from pcnet_plain import explicit_euler
 from torch.testing import assert_close
 
 import neurobust
@@ -54,9 +55,36 @@ def test_the_local_rule_is_equations_5_to_7():
         )
 
 
-def test_purification_has_a_true_gradient():
-    net, images = small(clamp_time=2.0, release_time=1.0)
-    assert torch.autograd.gradcheck(net.purify, (0.25 + images[:1] / 2).requires_grad_())
+@pytest.mark.parametrize("hidden", [(), (30,), (7, 5)])
+def test_purification_and_the_top_layer_have_true_gradients(hidden, device):
+    net = PCnet((2, 3, 4), 3, hidden, clamp_time=2.0, release_time=1.0).to(device, torch.float64)
+    images = (0.25 + torch.rand(2, 2, 3, 4, dtype=torch.float64, device=device) / 2).requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: (net.purify(x), net(x)), images, fast_mode=True)
+
+
+@pytest.mark.parametrize("free_image", [False, True])
+@pytest.mark.parametrize("free_label", [False, True])
+def test_the_adjoint_is_exact_in_every_node(free_image, free_label):
+    chain, phase = small()[0].chain, dynamics.Phase(3, 0.3, free_image, free_label)
+    state = [torch.randn(nodes, 1, dtype=torch.float64, requires_grad=True) for nodes in (39, 36)]
+    assert torch.autograd.gradcheck(lambda *nodes: dynamics.run(chain, dynamics.State(*nodes), phase), state)
+
+
+def test_the_solver_ends_where_explicit_euler_does():
+    net, images = small()
+    assert_close(net.purify(images), explicit_euler(net, images), rtol=0, atol=0.01)
+
+
+def test_a_trace_is_the_purification_step_by_step(device):
+    net, images = (each.to(device) for each in small(clamp_time=8.0, release_time=8.0))
+    times, path, energies = net.trace(images)
+    (release,) = torch.where(times == 0)[0].tolist()
+    assert (times[0], times[-1], release) == (-8, 8, 20)
+    assert_close(path[release], images)
+    assert_close(path[-1], net.purify(images))
+    _, errors = by_the_equations(net.cpu(), images.cpu().flatten(1), [(20, 0.4, {1, 2, 3})])
+    assert_close(energies[release].cpu(), sum(each.square().sum(1) for each in errors) / 2)
+    assert (energies[-1] < energies[release] / 10).all()
 
 
 def test_the_step_follows_the_weights_and_stays_stable():

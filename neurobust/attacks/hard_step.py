@@ -92,7 +92,10 @@ class HardStep:
             carrier = images - images.detach()
 
             def reconnect(number: int, result: Tensor) -> Tensor:
-                return result.detach() + carrier.reshape(result.shape).to(result) if number == self.number else result
+                if number != self.number:
+                    return result
+                with torch.enable_grad():
+                    return result.detach() + carrier.reshape(result.shape).to(result)
 
             with _Watching(images, reconnect):
                 return self.target.function(images)

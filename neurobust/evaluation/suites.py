@@ -50,7 +50,11 @@ def white_box(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
     objectives = [name for name, _ in objectives_of(state.context.target.model)]
     for name in objectives:
         yield from on_standing(f"Adaptive: {name}", Adaptive(name, PGD(scaled(40), 4, targets=2)))
-    for name, attack in discrete_attacks(state.context).items():
+    discrete = discrete_attacks(state.context)
+    # Behind a hard part, the model's logits do not show which classes are near, so each objective also picks its own.
+    for name in objectives if discrete else ():
+        yield from on_standing(f"Adaptive: {name}, untargeted", Adaptive(name, PGD(scaled(40), 4, loss="margin")))
+    for name, attack in discrete.items():
         yield from on_standing(name, replace(attack, steps=scaled(attack.steps)))
     if objectives or not seen.informative:
         through = probe(state.context, "probe of BPDA", straight_through(target))

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
-from neurobust.attacks import BIM, FGSM, PGD, CarliniWagner, Threat, Transfer
+from neurobust.attacks import BIM, FGSM, CarliniWagner, Threat
 from neurobust.attacks.context import Array, attacking
 from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
 from neurobust.callbacks.subject import subject_of
@@ -24,7 +24,7 @@ from pcdefense import filters
 from pcdefense.purifier import PCnetPurifier
 from pcdefense.study import counts, pictures
 from pcdefense.study.adaptive import adaptive_accuracy
-from pcdefense.study.examples import NO_DEFENCE, Bench, Examples
+from pcdefense.study.examples import NO_DEFENCE, Bench, Examples, WholePGD
 from pcdefense.study.record import FORMAT_VERSION, StudyReport
 from pcdefense.study.tables import ALL, BLUR, CARLINI, CONFIDENT, RIGHT, WRONG
 
@@ -127,8 +127,11 @@ class Study(Callback):
     ) -> StudyReport:
         """The study without a Trainer. The arguments are those of `neurobust.evaluate`."""
         self.check(model)
-        subject, how = subject or Subject(), (self.seed, None, self.batch_size, distributed, progress)
-        with attacking(model, images, labels, self.threat, *how) as whole:
+        subject = subject or Subject()
+        lend = partial(
+            attacking, seed=self.seed, batch_size=self.batch_size, distributed=distributed, progress=progress
+        )
+        with lend(model, images, labels, self.threat) as whole:
             lent: Any = whole.target.model
             names = [str(name) for name in subject.class_names or range(whole.target.num_classes)]
             if len(names) != whole.target.num_classes:
@@ -147,7 +150,7 @@ class Study(Callback):
             def defence(name: str) -> dict[str, Any]:
                 adaptive = []
                 for threat in self.adaptive_threats:
-                    with attacking(models[name], *sample, threat, *how) as context:
+                    with lend(models[name], *sample, threat) as context:
                         adaptive.append(adaptive_accuracy(context, self.effort))
                 clean = statistics.estimate(bench.clean.defended[name] == whole.labels)
                 return {"name": name, "clean": clean, "adaptive": adaptive}
@@ -174,8 +177,7 @@ class Study(Callback):
         if bench.clean.own is not None:
             right = (bench.clean.own == bench.context.labels)[order]
             groups = {RIGHT: order[right], WRONG: order[~right]}
-        # As a transfer, PGD takes all its steps, and does not stop at the boundary where any change restores.
-        others = {"FGSM": FGSM(), "BIM": BIM(), "PGD": Transfer(bench.context.target.model, PGD(40))}
+        others = {"FGSM": FGSM(), "BIM": BIM(), "PGD": WholePGD(40)}
         for group, members in groups.items():
             if len(chosen := members[: self.sizes[group]]):
                 yield bench.aim(CARLINI, group, self.carlini, chosen, self.targets)

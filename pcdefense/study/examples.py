@@ -9,13 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from neurobust.attacks import Attack, CarliniWagner, Target, losses
+from neurobust.attacks import PGD, Attack, CarliniWagner, Target, Threat, losses
 from neurobust.attacks.context import Context
 from neurobust.attacks.isolation import exact_float32
 from pcdefense.base import Purifier
 
 NO_DEFENCE = "no defence"
 NO_AIM = -1
+
+
+class WholePGD(PGD):
+    """Takes all its steps. The evaluator's stops just past the boundary, where almost any change restores an image."""
+
+    def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        return self.search(replace(target), target, images, labels, threat)
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,12 @@ def _follow(bench: Bench, examples: Examples, row: int, class_names: Sequence[st
 
     def panel(title: str, image: Tensor, seen: Tensor | None = None) -> dict[str, Any]:
         probability, top = (probabilities(image)[0] if seen is None else seen).max(0)
-        return {"title": title, "image": as_png(image[0].cpu()), "class": class_names[top], "p": probability.item()}
+        return {
+            "title": title,
+            "image": as_png(image[0].cpu()),
+            "class": class_names[int(top)],
+            "p": probability.item(),
+        }
 
     def curves(at: Tensor, seen: Tensor) -> dict[str, list[float]]:
         return {"at": at.tolist(), "label": seen[:, label].tolist(), "mistaken": seen[:, mistaken].tolist()}

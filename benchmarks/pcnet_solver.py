@@ -1,0 +1,71 @@
+"""Times PCnet's solver against explicit Euler at h = 0.02, in turn and in one process, and checks its gradient.
+
+python benchmarks/pcnet_solver.py pc.ckpt --data DIR
+"""
+
+import argparse
+import copy
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from akorn import medians
+from pcnet_plain import explicit_euler
+from torch import Tensor
+
+import neurobust
+from neurobust.data import CIFAR10, MNIST
+from pcdefense import PCnet
+
+
+def purify(solver: Callable[[Tensor], Tensor], images: Tensor, with_gradient: bool) -> None:
+    images = images.detach().requires_grad_(with_gradient)
+    purified = solver(images)
+    if with_gradient:
+        torch.autograd.grad(purified.sum(), images)
+
+
+def gradient_error(net: PCnet, images: Tensor, step: float = 1e-6) -> float:
+    """The largest relative error against central differences, along a random direction for each image, in float64."""
+    net, images = copy.deepcopy(net).double(), images.double().requires_grad_()
+    direction, weights = torch.randn(2, *images.shape, dtype=images.dtype, device=images.device)
+
+    def value(x: Tensor) -> Tensor:
+        return (net.purify(x) * weights).sum((1, 2, 3))
+
+    exact = (torch.autograd.grad(value(images).sum(), images)[0] * direction).sum((1, 2, 3))
+    with torch.no_grad():
+        numerical = (value(images + step * direction) - value(images - step * direction)) / (2 * step)
+    return ((exact - numerical) / numerical).abs().max().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", help="from fit -c pc/mnist or pc/cifar10")
+    parser.add_argument("--data", default="data")
+    parser.add_argument("--batch", type=int, nargs="+", default=[256, 16, 1])
+    parser.add_argument("--gradient-batch", type=int, nargs="*", default=[16], help="Euler needs 30 MB an image")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    net = neurobust.load(args.checkpoint).network.to(args.device)
+    test = (MNIST if net.image_shape[0] == 1 else CIFAR10)(args.data).test_split
+
+    def finished(solver: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        return lambda images: solver(images).cpu()  # waits for a GPU
+
+    solvers = [finished(net.purify), finished(partial(explicit_euler, net))]
+    print("| task | batch | ours, ms an image | Euler | ratio | largest pixel difference |\n|---|---|---|---|---|---|")
+    for task, batches in (("purify", args.batch), ("with the input gradient", args.gradient_batch)):
+        for batch in batches:
+            images = test[:batch][0].to(args.device)
+            fast, slow = medians([partial(purify, each, images, task != "purify") for each in solvers], args.repeats)
+            difference = (solvers[0](images) - solvers[1](images)).abs().max()
+            figures = f"{1000 * fast / batch:.2f} | {1000 * slow / batch:.1f} | {slow / fast:.0f} | {difference:.4f}"
+            print(f"| {task} | {batch} | {figures} |", flush=True)
+    print(f"\nGradient against central differences: {gradient_error(net, test[:16][0].to(args.device)):.1e}")
+
+
+if __name__ == "__main__":
+    main()
