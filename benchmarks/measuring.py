@@ -28,17 +28,21 @@ class Measured(NamedTuple):
 def compare(rivals: Mapping[str, Callable[[], Job]], device: torch.device, patience: float) -> dict[str, Measured]:
     """Builds each job and repeats it, in turn with the others, until it has taken `patience` seconds.
 
-    The first run counts only if there is no second. On a GPU our jobs always get one, since their first compiles.
+    The first run counts only if there is no second. On a GPU, where a first run compiles or tunes kernels, only a very
+    long plain job goes without.
     """
     jobs, peaks, times = {}, {}, {}
     for name, build in rivals.items():
         before = _reset_peak(device)
         jobs[name] = build()
         times[name] = [_seconds(jobs[name], device)]
+        warming = device.type == "cuda" and (name != "plain" or times[name][0] < 30)
+        if warming or times[name][0] < patience:
+            times[name].append(_seconds(jobs[name], device))  # now with the optimiser's state in memory
         peaks[name] = _peak(device) - before
-    for run in range(1, _MOST_RUNS):
+    for _ in range(2, _MOST_RUNS):
         for name, job in jobs.items():
-            if sum(times[name]) < patience or (run == 1 and name != "plain" and device.type == "cuda"):
+            if sum(times[name]) < patience:
                 times[name].append(_seconds(job, device))
     return {name: Measured(statistics.median(times[name][1:] or times[name]), peaks[name]) for name in jobs}
 

@@ -58,6 +58,7 @@ def as_for_the_paper(imitate: bool) -> Iterator[None]:
     with (
         patch.object(costs, "best_side", lambda job, *_: 32 if job.kernel_size > 3 else 0),
         patch.object(akorn, "_cpu_autocast_pays", lambda: True),
+        patch.object(F, "group_norm", lambda x, *rest: torch.group_norm(x.float(), *rest)),  # as CUDA's autocast does
         TensorCores() if imitate else nullcontext(),
     ):
         yield

@@ -14,16 +14,18 @@ import torch.nn.functional as F
 from measuring import Job
 from plain import PlainAKOrN
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, default_collate
+from torchattacks import EOTPGD
 
 import neurobust
 from neurobust.attacks import PGD
+from neurobust.attacks.isolation import exact_float32
 from neurobust.cli import main
 from neurobust.cli.precision import default_precision
 from neurobust.data import Npz
 from neurobust.data.augmentation import plain_view
 from neurobust.method import Method
-from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain
+from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain, akorn
 from opl.xphinet import XPhiNet
 
 Rivals = dict[str, Callable[[], Job]]
@@ -87,9 +89,14 @@ def gradient(case: Case) -> Rivals:
 
         return job
 
+    images = case.images()[0][:16]
+    state = torch.randn(len(images), case.channels, 32, 32, device=case.device)
+    with torch.no_grad(), exact_float32():
+        error = (case.ours()(images, state) - case.plain().eval()(images, state)).abs().max()
+    served = "" if case.device.type == "cuda" or akorn._cpu_autocast_pays() else ", served in float32"
     return {
-        "forward and input gradient": partial(build, case.ours, False),
-        "the same, mixed precision": partial(build, case.ours, True),
+        f"forward and input gradient, logits within {error:.0e}": partial(build, case.ours, False),
+        f"the same under autocast{served}": partial(build, case.ours, True),
         "plain": partial(build, case.plain, False),
     }
 
@@ -180,8 +187,6 @@ def fit(case: Case) -> Rivals:
 
 def attack(case: Case) -> Rivals:
     """PGD with its default steps and draws. Only our side also probes the gradient and scores on many draws."""
-    from torchattacks import EOTPGD
-
     pgd, images = PGD(), case.images()[0]
     labels = images.new_zeros(case.batch, dtype=torch.long)
 
@@ -204,11 +209,11 @@ def attack(case: Case) -> Rivals:
 
 
 def _augmentation(case: Case, name: str, ours: Callable[[Tensor], object], transform: Callable) -> Rivals:
-    """On one core, from uint8 images to a batch of views."""
+    """From uint8 images to a batch of views: plain on one core, and ours on one core or on the GPU."""
     pixels, labels = case.pixels(case.batch)
     on_device, data = pixels.to(case.device), plain_data.PlainImages(pixels, labels, transform)
 
-    def on_one_core(work: Callable[..., object], source: Tensor | Dataset) -> None:
+    def on_one_core(work: Callable[..., object], source: object) -> None:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         work(source)
@@ -216,7 +221,7 @@ def _augmentation(case: Case, name: str, ours: Callable[[Tensor], object], trans
 
     return {
         name: lambda: partial(on_one_core, lambda batch: ours(batch / 255), on_device),
-        "plain": lambda: partial(on_one_core, lambda each: next(iter(DataLoader(each, case.batch))), data),
+        "plain": lambda: partial(on_one_core, lambda each: default_collate([each[i] for i in range(case.batch)]), data),
     }
 
 

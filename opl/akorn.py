@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -113,14 +112,13 @@ class AKOrN(nn.Module):
             energies: Receives each step's energy per image, in order.
             states: Receives each layer's NCHW state on entry and after every step.
         """
+        if torch.compiler.is_exporting():
+            raise NotImplementedError("AKOrN chooses its methods as it runs, so it cannot be exported.")
         if torch.compiler.is_compiling():  # the parts that gain from compiling see to that themselves
-            return torch.compiler.disable(self._features)(images, initial_state, energies, states)
-        with torch.autocast("cpu", enabled=False) if images.is_cpu and not _cpu_autocast_pays() else nullcontext():
-            return self._features(images, initial_state, energies, states)
-
-    def _features(
-        self, images: Tensor, initial_state: Tensor | None, energies: list[Tensor] | None, states: list[Tensor] | None
-    ) -> Tensor:
+            return torch.compiler.disable(self.features)(images, initial_state, energies, states)
+        if images.is_cpu and torch.is_autocast_enabled("cpu") and not _cpu_autocast_pays():
+            with torch.autocast("cpu", enabled=False):
+                return self.features(images, initial_state, energies, states)
         drive = self.stem((2 * images - 1).contiguous(memory_format=torch.channels_last))
         x = self._draw(drive) if initial_state is None else initial_state
         if x.shape != drive.shape:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from neurobust.caching import WeightCache
+from neurobust.caching import WeightCache, constants_on
 from opl import costs, memory, planes
+from opl.gradients import first_order
 from opl.schemes import Scheme, Shape, scheme
 
 
@@ -16,6 +16,11 @@ class _Prepared(NamedTuple):
     spectrum: Tensor
     scheme: Scheme
     mirrored: Scheme
+
+
+def _prepare(weight: Tensor, shape: Shape, dtype: torch.dtype) -> _Prepared:
+    forward, mirrored = (scheme(shape, mirror, dtype, weight.device) for mirror in (False, True))
+    return _Prepared(planes.spectrum_of(weight.to(dtype), forward), forward, mirrored)
 
 
 def _last(maps: Tensor) -> Tensor:
@@ -49,13 +54,13 @@ class _Bias(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, bias: Tensor, x: Tensor, scheme: Scheme) -> Tensor:
         ctx.save_for_backward(x)
         ctx.scheme = scheme
-        return bias[:, None, None].expand(len(x), -1, *x.shape[2:])
+        return bias.to(x.dtype)[:, None, None].expand(len(x), -1, *x.shape[2:])
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        by_kernel = planes.kernel_gradient(_last(x), _last(gradient).to(x.dtype), ctx.scheme)
+        by_kernel = planes.kernel_gradient(_last(x), _last(gradient), ctx.scheme)
         return by_kernel, _last(gradient).sum((1, 2)).sum(0), None, None
 
 
@@ -73,27 +78,39 @@ class Convolution(nn.Conv2d):
         self.tile_side: int | None = None
         self._prepared = WeightCache[_Prepared]()
 
-    def forward(self, x: Tensor, *addends: Tensor) -> Tensor:
-        """The convolution of NCHW `x`, plus the addends."""
-        return self.operator(x)(x, *addends)
+    @property
+    def hooked(self) -> bool:
+        """Whether hooks, such as those of pruning, need the module itself to be called."""
+        return bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._operator(x, 1)(x)
 
     def operator(self, like: Tensor, uses: int = 1) -> Callable[..., Tensor]:
-        """`forward` for `uses` maps like this one, valid until the weights change."""
-        device, size, kernel_size = like.device.type, (like.shape[2], like.shape[3]), self.kernel_size[0]
-        reduced = torch.is_autocast_enabled(device) and self.weight.dtype == torch.float32
-        dtype = torch.get_autocast_dtype(device) if reduced else self.weight.dtype
+        """Convolves an NCHW map like this one and adds any further arguments. It is valid until the weights change."""
+        return (lambda x, *addends: sum(addends, self(x))) if self.hooked else self._operator(like, uses)
+
+    def _operator(self, like: Tensor, uses: int) -> Callable[..., Tensor]:
+        weight, device, kernel_size = self.weight, like.device.type, self.kernel_size[0]
+        reduced = torch.is_autocast_enabled(device) and weight.dtype == torch.float32
+        dtype = torch.get_autocast_dtype(device) if reduced else weight.dtype
         job = costs.Job(like.shape, self.out_channels, kernel_size, uses, self.training)
         side = costs.best_side(job, dtype, device) if self.tile_side is None else self.tile_side
         if not side:
             return self._direct
         if kernel_size == 3:
             dtype = torch.promote_types(dtype, torch.float32)  # Winograd's scheme would magnify coarser rounding
-        key = Shape.of(kernel_size, size, side), dtype
-        kernel = self._prepared.get([self.weight], lambda: self._prepare(*key), key)
+        shape = Shape.of(kernel_size, (like.shape[2], like.shape[3]), side)
+        if self.training and not like.is_cpu:  # comparing the weights would stall a GPU for longer than this takes
+            with constants_on(like.device):
+                kernel = _prepare(weight, shape, dtype)
+        else:
+            kernel = self._prepared.get([weight], lambda: _prepare(weight, shape, dtype), (shape, dtype))
 
         def in_planes(x: Tensor, *addends: Tensor) -> Tensor:
             x = x.to(dtype)
-            return _Convolve.apply(kernel, x, _Bias.apply(self.weight, self.bias, x.detach(), kernel.scheme), *addends)
+            result = _Convolve.apply(kernel, x, _Bias.apply(weight, self.bias, x.detach(), kernel.scheme), *addends)
+            return result if reduced else result.to(weight.dtype)
 
         return in_planes
 
@@ -102,7 +119,3 @@ class Convolution(nn.Conv2d):
         for addend in addends:
             result.add_(addend)
         return result
-
-    def _prepare(self, shape: Shape, dtype: torch.dtype) -> _Prepared:
-        forward, mirrored = (scheme(shape, mirror, dtype, self.weight.device) for mirror in (False, True))
-        return _Prepared(planes.spectrum_of(self.weight.to(dtype), forward), forward, mirrored)

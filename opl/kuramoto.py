@@ -25,7 +25,7 @@ class KuramotoLayer(nn.Module):
     ) -> Tensor:
         """Evolves the NCHW state `x`. See `AKOrN.features` for the two lists."""
         x = Unit.apply(x, self.oscillator_dim)
-        drive = self.drive_norm(drive).contiguous(memory_format=torch.channels_last)
+        drive = self.drive_norm(drive).to(drive.dtype, memory_format=torch.channels_last)
         couple = self.coupling.operator(x, self.steps)
         frequency = self.rotation.norm(dim=-1, keepdim=True).to(x.dtype).expand(x.shape[1] // 2, 2).flatten()
         if states is not None:

@@ -28,7 +28,7 @@ class _Pool:
         self._returned: deque[np.ndarray] = deque()  # the garbage collector may append at any moment
         self._idle: list[np.ndarray] = []
         self._in_use = self._most_in_use = 0
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     def lend(self, size: int) -> torch.UntypedStorage:
         capacity = 1 << (size - 1).bit_length()
@@ -43,10 +43,13 @@ class _Pool:
         return torch.from_numpy(loan).untyped_storage()
 
     def release(self) -> None:
-        with self._lock:
-            self._collect()
-            self._idle.clear()
-            self._most_in_use = self._in_use
+        if self._lock.acquire(blocking=False):  # else a model is at work, perhaps the one that the collector paused
+            try:
+                self._collect()
+                self._idle.clear()
+                self._most_in_use = self._in_use
+            finally:
+                self._lock.release()
 
     def _collect(self) -> None:
         while self._returned:

@@ -6,7 +6,7 @@ its sums over the pixels, if it has any. A CPU runs it on blocks that fit the ca
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -26,21 +26,20 @@ compiled_devices = {"cuda"}
 
 def run(kernel: Kernel, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *constants: Any) -> Any:
     """Calls the kernel on NCHW maps. The outputs must be channels-last."""
-    maps = [each.permute(0, 2, 3, 1).flatten(0, 2).contiguous().detach() for each in (*outputs, *inputs)]
-    device = maps[0].device.type
-    with torch.autocast(device, enabled=False):
-        if device in compiled_devices and maps[0].numel() >= _WORTH_COMPILING:
-            try:
-                return _compiled(kernel)(*maps, *constants)
-            except torch._dynamo.exc.TorchDynamoException as error:  # such as a missing compiler
-                compiled_devices.discard(device)
-                cause = str(error).strip().splitlines()[0]
-                warnings.warn(f"AKOrN runs uncompiled and slower, as torch.compile failed: {cause}", stacklevel=1)
-        if device != "cpu" or maps[0].numel() <= _CPU_BLOCK:
-            return kernel(*maps, *constants)
-        pixels = max(_CPU_BLOCK // maps[0].shape[1], 1)
-        sums = [kernel(*block, *constants) for block in zip(*(each.split(pixels) for each in maps), strict=True)]
-        return None if sums[0] is None else torch.stack(sums).sum(0)
+    maps = [each.permute(0, 2, 3, 1).reshape(-1, each.shape[1]) for each in (*outputs, *inputs)]
+    device, size = maps[0].device.type, maps[0].numel()
+    if device in compiled_devices and size >= _WORTH_COMPILING:
+        try:
+            return _run_compiled(kernel, maps, constants)
+        except torch._dynamo.exc.TorchDynamoException as error:  # such as a missing compiler
+            compiled_devices.discard(device)
+            cause = str(error).strip().splitlines()[0]
+            warnings.warn(f"AKOrN runs uncompiled and slower, as torch.compile failed: {cause}", stacklevel=1)
+    if device != "cpu" or size <= _CPU_BLOCK:
+        return kernel(*maps, *constants)
+    pixels = max(_CPU_BLOCK // maps[0].shape[1], 1)
+    sums = [kernel(*block, *constants) for block in zip(*(each.split(pixels) for each in maps), strict=True)]
+    return None if sums[0] is None else torch.stack(sums).sum(0)
 
 
 def maps_like(x: Tensor, channels: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -50,11 +49,12 @@ def maps_like(x: Tensor, channels: int | None = None, dtype: torch.dtype | None 
 
 def mix(x: Tensor, matrix: Tensor) -> Tensor:
     """Multiplies each run of `len(matrix)` consecutive channels by the matrix."""
-    if torch.compiler.is_compiling():
-        runs = x.unflatten(1, (-1, len(matrix), 1))
-        return reduce(torch.add, [runs[:, :, row] * matrix[row] for row in range(len(matrix))]).flatten(1)
-    wide = _repeated(matrix, x.shape[1])
-    return (x.reshape(-1, len(wide)) @ wide).view(len(x), x.shape[1] // len(matrix) * matrix.shape[1])
+    (pixels, channels), (rows, columns) = x.shape, matrix.shape
+    if torch.compiler.is_compiling() or not x.is_cpu:  # a GPU's mm may round to TF32
+        return (x.unflatten(1, (-1, rows, 1)) * matrix).sum(2).flatten(1)
+    wide, out = _repeated(matrix, channels), x.new_empty(pixels, channels // rows * columns)
+    torch.mm(x.reshape(-1, wide.shape[0]), wide, out=out.view(-1, wide.shape[1]))  # autocast leaves `out` calls alone
+    return out
 
 
 @lru_cache(maxsize=256)
@@ -70,7 +70,15 @@ def _repeated(matrix: Tensor, channels: int) -> Tensor:
     return torch.block_diag(*[matrix] * max(n for n in range(1, max(_VECTOR // len(matrix), 1) + 1) if runs % n == 0))
 
 
-@cache
-def _compiled(kernel: Kernel) -> Kernel:
-    # Each precision, mode and N is a variant, and past the default limit of 8 the kernel would run uncompiled.
-    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(kernel))
+_compiled = cache(torch.compile)
+
+
+def _run_compiled(kernel: Kernel, maps: Sequence[Tensor], constants: Sequence[Any]) -> Any:
+    """One compilation serves every layer and batch. The matrices keep fixed shapes, so that `mix` unrolls."""
+    arguments = [each.contiguous().detach() if isinstance(each, Tensor) else each for each in (*maps, *constants)]
+    for place, each in enumerate(arguments):
+        if isinstance(each, Tensor):
+            fixed = place >= len(maps) and each.ndim == 2
+            (torch._dynamo.mark_static if fixed else torch._dynamo.maybe_mark_dynamic)(each, list(range(each.ndim)))
+    with torch._dynamo.config.patch(recompile_limit=64):  # past the default of 8 variants, it would run uncompiled
+        return _compiled(kernel)(*arguments)

@@ -1,5 +1,7 @@
 """Turns oscillators into the next drive."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,14 +17,20 @@ class _Block(nn.ModuleList):
         super().__init__([nn.BatchNorm2d(channels), nn.ReLU(inplace=True), Convolution(channels, channels, 3)])
 
     def forward(self, x: Tensor, *addends: Tensor) -> Tensor:
-        return self[2](self._activated(x), *addends)
+        return self._convolution.operator(x)(self._activated(x), *addends)
 
     def mean(self, x: Tensor) -> Tensor:
         """The output's mean over positions. Each tap sees the sum of a window, so nothing need be convolved."""
+        if self._convolution.hooked:
+            return self(x).mean((2, 3))
         x, (height, width) = self._activated(x), x.shape[2:]
         rows, columns = (F.pad(x.new_ones(size), (1, 1)).unfold(0, size, 1).flip(0) / size for size in (height, width))
         windows = (rows[:, None, :, None] * columns[:, None]).reshape(9, -1) @ x.flatten(2).mT
-        return F.linear(windows.mT.flatten(1), self.get_parameter("2.weight").flatten(1), self.get_parameter("2.bias"))
+        return F.linear(windows.mT.flatten(1), self._convolution.weight.flatten(1), self._convolution.bias)
+
+    @property
+    def _convolution(self) -> Convolution:
+        return cast(Convolution, self[2])
 
     def _activated(self, x: Tensor) -> Tensor:
         return self[1](self[0](x))

@@ -100,10 +100,11 @@ def _fourier(shape: Shape) -> tuple[Transform, Transform, Transform]:
     x_rows, w_rows, y_rows = waves(0, (_range(0, groups) + 0.5) / (2 * groups))
     x, w, y = waves(1, _range(0, period) / period)
     x, w, y = tripled(x, 1 - 1j, 1, -1j), tripled(w, 1, -1 - 1j, 1 - 1j), tripled(y, 1 + 1j, 1j, -1)
+    down, across = groups**-0.5, period**-0.5  # shared between the way there and back, or float16 would overflow
     return (
-        Transform(parts(x_rows), parts(x.conj())),
+        Transform(down * parts(x_rows), across * parts(x.conj())),
         Transform(parts(w_rows), parts(w.conj())),
-        Transform(parts(y_rows.conj()) / groups, parts(y) / period),
+        Transform(down * parts(y_rows.conj()), across * parts(y)),
     )
 
 

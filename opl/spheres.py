@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from opl.gradients import first_order
 from opl.pixelwise import Matrix, constant, maps_like, mix, run
 
 _SHORTEST = 1e-12  # as in F.normalize
@@ -55,15 +55,19 @@ class Unit(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         by_x = maps_like(gradient)
         run(_unit_gradient, [by_x], [gradient, *ctx.saved_tensors], ctx.total)
         return by_x, None
 
 
+def _moved(x: Tensor, y: Tensor, along: Tensor, frequency: Tensor, rotation: Tensor) -> Tensor:
+    return mix(x, rotation).mul_(frequency).add_(x).add_(y).addcmul_(along, x, value=-1)
+
+
 def _step(out: Tensor, x: Tensor, y: Tensor, frequency: Tensor, total: Tensor, rotation: Tensor) -> None:
-    moved = _tangent(y, x, total).add_(x).addcmul_(mix(x, rotation), frequency)
+    moved = _moved(x, y, mix(x * y, total), frequency, rotation)
     torch.mul(moved, _inverse_length(moved, total), out=out)
 
 
@@ -79,30 +83,30 @@ def _step_gradient(
     rotation: Tensor,
     learning: bool,
 ) -> Tensor | None:
-    # The move is at right angles to x, so <out, x> is one over the length that the step divided by.
-    by_moved = _tangent(gradient, out, total).mul_(mix(out * x, total))
+    along = mix(x * y, total)
+    by_moved = _tangent(gradient, out, total).mul_(_inverse_length(_moved(x, y, along, frequency, rotation), total))
     radial, turned = mix(by_moved * x, total), mix(by_moved, rotation)
     torch.addcmul(by_moved, radial, x, value=-1, out=by_y)
-    by_moved.addcmul_(by_moved, mix(x * y, total), value=-1).addcmul_(radial, y, value=-1)
+    by_moved.addcmul_(by_moved, along, value=-1).addcmul_(radial, y, value=-1)
     torch.addcmul(by_moved, turned, frequency, value=-1, out=by_x)
     return -turned.mul_(x).sum(0) if learning else None
 
 
 class Step(torch.autograd.Function):
-    """unit(x + rotation(x) + y - <y, x> x) for a unit x, with one frequency for each channel."""
+    """unit(x + rotation(x) + y - <y, x> x), with one frequency for each channel."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, frequency: Tensor, oscillator_dim: int) -> Tensor:
         ctx.matrices, out = (_ones(oscillator_dim, oscillator_dim, x), _matrix(_ROTATION, x)), maps_like(x)
-        run(_step, [out], [x, y], frequency.detach(), *ctx.matrices)
+        run(_step, [out], [x, y], frequency, *ctx.matrices)
         ctx.save_for_backward(x, y, out, frequency)
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         x, y, out, frequency = ctx.saved_tensors
-        by_x, by_y, constants = maps_like(x), maps_like(y), (frequency.detach(), *ctx.matrices, ctx.needs_input_grad[2])
+        by_x, by_y, constants = maps_like(x), maps_like(y), (frequency, *ctx.matrices, ctx.needs_input_grad[2])
         return by_x, by_y, run(_step_gradient, [by_x, by_y], [gradient, x, y, out], *constants), None
 
 
@@ -123,12 +127,12 @@ class Lengths(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pairs: Tensor, bias: Tensor) -> Tensor:
         out = maps_like(pairs, len(bias))
-        run(_lengths, [out], [pairs], bias.detach(), _ones(2, 1, pairs))
+        run(_lengths, [out], [pairs], bias, _ones(2, 1, pairs))
         ctx.save_for_backward(pairs)
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         (pairs,) = ctx.saved_tensors
         by_pairs = maps_like(pairs)

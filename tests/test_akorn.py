@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from plain import PlainAKOrN
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from neurobust import InputError
@@ -118,11 +119,52 @@ def test_a_wide_model_keeps_the_plain_logits_in_float32_by_the_methods_it_choose
         assert (AKOrN.from_reference(plain.state_dict())(images, state) - plain(images, state)).abs().max() < 1e-4
 
 
-def test_oscillators_and_pairs_of_length_zero_give_finite_gradients():
+@pytest.mark.parametrize("n", [2, 4])
+def test_a_start_from_zeros_gives_the_plain_gradient(n):
+    plain, images = PlainAKOrN(4, n, layers=1).double().eval(), torch.rand(2, 3, 5, 5).double().requires_grad_()
+    ours, state = AKOrN.from_reference(plain.state_dict(), n).double(), images.new_zeros(2, 4, 5, 5)
+    assert_close(*(torch.autograd.grad(model(images, state).sum(), images) for model in (ours, plain)))
+
+
+def test_pairs_of_length_zero_give_finite_gradients():
     net, images = AKOrN(4, layers=1), torch.rand(2, 3, 5, 5, requires_grad=True)
     torch.nn.utils.vector_to_parameters(torch.zeros(296), net.readouts[0].pairs.parameters())
-    net(images, torch.zeros(2, 4, 5, 5)).sum().backward()
+    net(images).sum().backward()
     assert all(each.grad.isfinite().all() for each in (images, *net.parameters()))
+
+
+@pytest.mark.parametrize("side", [0, 32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_half_precision_model_stays_near_float32(dtype, side):
+    net, images = force(AKOrN(4, steps=1, layers=2, deterministic=True), side).eval(), torch.rand(2, 3, 8, 8)
+    expected, logits = net(images), net.to(dtype)(images.to(dtype))
+    logits.sum().backward()
+    assert logits.dtype == dtype
+    assert relative_error(logits.float(), expected) < 0.05
+
+
+def test_hooks_see_every_convolution_and_pruning_takes_effect():
+    net, images, seen = force(AKOrN(4, layers=1, deterministic=True), 32).eval(), torch.rand(2, 3, 6, 6), []
+    twin = copy.deepcopy(net)
+    for module, other in zip(net.modules(), twin.modules(), strict=True):
+        if isinstance(module, Convolution):
+            module.register_forward_hook(lambda *call: seen.append(call))
+            other.weight.data = prune.l1_unstructured(module, "weight", 0.5).weight.detach()
+    for _ in range(2):
+        logits = net(images)
+        logits.sum().backward()
+    assert_close(logits, twin(images))
+    assert len(seen) == 2 * (3 + 4)
+    for module, (x,), output in seen:
+        assert_close(output, torch.nn.Conv2d.forward(module, x))
+
+
+def test_second_derivatives_and_export_are_refused():
+    net, images = AKOrN(4, layers=1).eval(), torch.rand(2, 3, 5, 5, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(net(images).sum(), images, create_graph=True)
+    with pytest.raises(NotImplementedError, match="exported"):
+        torch.export.export(net, (images,))
 
 
 def test_no_images_give_no_logits():

@@ -37,7 +37,7 @@ def test_planes_give_the_direct_convolution_and_its_gradients_at_any_size(size, 
     x, addend, gradient = (torch.randn(batch, c, *size, dtype=torch.float64, requires_grad=True) for c in (3, 2, 2))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planes, "in_blocks", lambda x: as_on_cpu)
-        results = convolution(x, addend), direct(convolution, x) + addend
+        results = convolution.operator(x)(x, addend), direct(convolution, x) + addend
         assert_close(*results)
         assert_close(*(torch.autograd.grad(y, [x, addend, *convolution.parameters()], gradient) for y in results))
 
@@ -48,6 +48,12 @@ def test_planes_round_about_as_finely_as_float32_allows(kernel_size):
     rounded = convolution(x)
     exact = direct(convolution.double(), x.double())
     assert (rounded - exact).norm() / exact.norm() < 2e-6
+
+
+def test_float16_planes_hold_a_large_uniform_field():
+    convolution, x = in_planes(2, 2, 9).half(), torch.ones(1, 2, 32, 32).half()
+    convolution.weight.data.fill_(5)
+    assert_close(convolution(x), direct(convolution, x), rtol=0.01, atol=1)
 
 
 def test_the_kernels_gradient_is_not_computed_for_an_attack(monkeypatch):
@@ -116,6 +122,13 @@ def test_memory_is_lent_again_only_after_its_last_view_is_gone():
     assert view.eq(1).all()
     del view
     assert memory.empty(size, like).data_ptr() == address != other.data_ptr()
+
+
+def test_a_model_collected_while_memory_is_being_lent_leaves_the_pool_alone():
+    memory.empty((2**18,), torch.empty(0))
+    with memory._POOL._lock:
+        memory.release()
+        assert memory._POOL._returned
 
 
 def test_idle_memory_is_bounded_and_goes_back_with_the_model():

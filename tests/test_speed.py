@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import speed
 import torch
 
 from neurobust.data import CIFAR10, module
@@ -44,6 +43,8 @@ def test_training_images_move_to_the_device_once_if_it_has_room(monkeypatch, dat
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_the_benchmark_prints_a_row_for_each_task(capsys, monkeypatch, device):
     pytest.importorskip("torchattacks")
+    import speed
+
     monkeypatch.setattr(speed, "_sizes", lambda *_: [(2, 1)])
     monkeypatch.setattr(speed.logging, "disable", lambda level: None)
     monkeypatch.setattr("neurobust.evaluation.masking.warnings_for", lambda *_, **__: [])
