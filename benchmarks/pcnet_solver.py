@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from akorn import medians
+from measuring import Job, compare
 from pcnet_plain import explicit_euler
 from torch import Tensor
 
@@ -18,11 +18,9 @@ from neurobust.data import CIFAR10, MNIST
 from pcdefense import PCnet
 
 
-def purify(solver: Callable[[Tensor], Tensor], images: Tensor, with_gradient: bool) -> None:
-    images = images.detach().requires_grad_(with_gradient)
-    purified = solver(images)
-    if with_gradient:
-        torch.autograd.grad(purified.sum(), images)
+def job(solver: Callable[[Tensor], Tensor], images: Tensor, with_gradient: bool) -> Job:
+    inputs = images.detach().requires_grad_(with_gradient)
+    return lambda: torch.autograd.grad(solver(inputs).sum(), inputs) if with_gradient else solver(inputs)
 
 
 def gradient_error(net: PCnet, images: Tensor, step: float = 1e-6) -> float:
@@ -45,23 +43,20 @@ def main() -> None:
     parser.add_argument("--data", default="data")
     parser.add_argument("--batch", type=int, nargs="+", default=[256, 16, 1])
     parser.add_argument("--gradient-batch", type=int, nargs="*", default=[16], help="Euler needs 30 MB an image")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--patience", type=float, default=8, help="seconds for which each job is repeated")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     torch.manual_seed(0)
     net = neurobust.load(args.checkpoint).network.to(args.device)
     test = (MNIST if net.image_shape[0] == 1 else CIFAR10)(args.data).test_split
-
-    def finished(solver: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        return lambda images: solver(images).cpu()  # waits for a GPU
-
-    solvers = [finished(net.purify), finished(partial(explicit_euler, net))]
+    solvers = {"ours": net.purify, "plain": partial(explicit_euler, net)}
     print("| task | batch | ours, ms an image | Euler | ratio | largest pixel difference |\n|---|---|---|---|---|---|")
     for task, batches in (("purify", args.batch), ("with the input gradient", args.gradient_batch)):
         for batch in batches:
             images = test[:batch][0].to(args.device)
-            fast, slow = medians([partial(purify, each, images, task != "purify") for each in solvers], args.repeats)
-            difference = (solvers[0](images) - solvers[1](images)).abs().max()
+            jobs = {name: partial(job, solver, images, task != "purify") for name, solver in solvers.items()}
+            fast, slow = (each.seconds for each in compare(jobs, images.device, args.patience).values())
+            difference = (net.purify(images) - explicit_euler(net, images)).abs().max()
             figures = f"{1000 * fast / batch:.2f} | {1000 * slow / batch:.1f} | {slow / fast:.0f} | {difference:.4f}"
             print(f"| {task} | {batch} | {figures} |", flush=True)
     print(f"\nGradient against central differences: {gradient_error(net, test[:16][0].to(args.device)):.1e}")

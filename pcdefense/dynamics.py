@@ -1,7 +1,13 @@
 """The dynamics of a predictive-coding chain: equations 3, 4 and 8 of the paper, with xi = 1 and times in units of tau.
 
-Layer 0 is the image and the top layer is the label. Each layer predicts the one below it. The nodes of all layers lie
-in one (nodes, B) tensor, so that only the matrix products of a step are made layer by layer.
+Layer 0 is the image and the top layer is the label. Each layer predicts the one below it.
+
+The pixels are never stepped. Their equations are linear, so with x the given image less b_0, they keep the form
+
+    v_0 = b_0 + s x + M_0 rho,    e_0 = a x + M_0 eta,
+
+where s and a are numbers, and rho and eta are as wide as layer 1. These two follow the same equations with the identity
+for M_0, and layer 1 is driven by W_0 e_0 = a W_0 x + (W_0 M_0) eta. They stand in for layer 0 below.
 """
 
 import math
@@ -13,12 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-
-class State(NamedTuple):
-    """Value nodes of every layer, and error nodes of all but the top, each (nodes, B)."""
-
-    values: Tensor
-    errors: Tensor
+_MANY_NODES = 8192
 
 
 class Phase(NamedTuple):
@@ -30,34 +31,66 @@ class Phase(NamedTuple):
     free_label: bool = True
 
 
+class State(NamedTuple):
+    """All layers lie in one tensor, so that only the matrix products of a step are made layer by layer.
+
+    Attributes:
+        values: Value nodes of every layer, (nodes, B).
+        errors: Error nodes of all but the top.
+        seen: W_0 x, (width of layer 1, B).
+        given: x, (B, pixels).
+        shares: s and a.
+    """
+
+    values: Tensor
+    errors: Tensor
+    seen: Tensor
+    given: Tensor
+    shares: tuple[float, float] = (1.0, 0.0)
+
+
 class Chain:
-    """M_i, W_i and b_i, which join layers i and i + 1."""
+    """M_i, W_i and b_i, which join layers i and i + 1.
+
+    Attributes:
+        stiffness: lambda = 1 + the largest eigenvalue of any W_i M_i. A step h is stable while h^2 lambda < 4 - 2 h.
+    """
 
     def __init__(self, prediction: Sequence[Tensor], correction: Sequence[Tensor], bias: Sequence[Tensor]) -> None:
         self.prediction, self.correction = [m.detach() for m in prediction], [w.detach() for w in correction]
-        self.bias = torch.cat([b.detach() for b in bias])[:, None]
-        self.widths = [*map(len, self.prediction), self.prediction[-1].shape[1]]
+        self.widths = [self.prediction[0].shape[1], *(m.shape[1] for m in self.prediction)]
+        self.image_bias = bias[0].detach()
+        self.bias = torch.cat([bias[0].new_zeros(self.widths[0]), *bias[1:]]).detach()[:, None]
+        loops = [w @ m for w, m in zip(self.correction, self.prediction, strict=True)]
+        self.first_loop = loops[0]
+        self.stiffness = 1 + max(float(torch.linalg.eigvalsh(loop)[-1]) for loop in loops)
 
-    def at_rest(self, image: Tensor, label: Tensor | None = None) -> State:
+    def at_rest(self, pixels: Tensor, label: Tensor | None = None) -> State:
         """The state in which everything that is not given is 0. What is given is (B, width)."""
-        top = image.new_zeros(len(image), self.widths[-1]) if label is None else label
-        values = torch.cat([image.T, image.new_zeros(sum(self.widths[1:-1]), len(image)), top.T])
-        return State(values, image.new_zeros(len(self.bias), len(image)))
+        given, errors = pixels - self.image_bias, pixels.new_zeros(len(self.bias), len(pixels))
+        top = pixels.new_zeros(self.widths[-1], len(pixels)) if label is None else label.T
+        return State(torch.cat([errors, top]), errors, self.correction[0] @ given.T, given)
 
     def layers(self, nodes: Tensor) -> list[Tensor]:
-        """Values or errors by layer, each (B, width)."""
+        """Values or errors by layer, each (B, width), with the stand-in first."""
         ends = accumulate(self.widths)
         return [nodes[end - width : end].T for end, width in zip(ends, self.widths, strict=True) if end <= len(nodes)]
 
+    def pixels(self, state: State) -> Tensor:
+        """v_0."""
+        return self.image_bias + self._in_pixels(state, state.values, state.shares[0])
 
-def energy(errors: Tensor) -> Tensor:
+    def errors(self, state: State) -> list[Tensor]:
+        """Each e_i, that of the pixels first."""
+        return [self._in_pixels(state, state.errors, state.shares[1]), *self.layers(state.errors)[1:]]
+
+    def _in_pixels(self, state: State, nodes: Tensor, share: float) -> Tensor:
+        return state.given.addmm(self.layers(nodes)[0], self.prediction[0].T, beta=share)
+
+
+def energy(errors: Sequence[Tensor]) -> Tensor:
     """E = sum_i |e_i|^2 / 2, for each image."""
-    return errors.square().sum(0) / 2
-
-
-def stiffness(chain: Chain) -> float:
-    """lambda = 1 + the largest eigenvalue of any M_i^T M_i. A step h is stable while h^2 lambda < 4 - 2 h."""
-    return 1 + max(float(torch.linalg.eigvalsh(weight.T @ weight)[-1]) for weight in chain.prediction)
+    return torch.stack([error.square().sum(1) for error in errors]).sum(0) / 2
 
 
 def divide(time: float, longest_step: float) -> tuple[int, float]:
@@ -74,30 +107,42 @@ def run(chain: Chain, state: State, phase: Phase) -> State:
 
     The result can be differentiated once, in the state.
     """
-    if torch.is_grad_enabled() and (state.values.requires_grad or state.errors.requires_grad):
-        return State(*_Steps.apply(*state, chain, phase))
-    return _forward(chain, state, phase)
+    (value, error), shares = state.shares, []
+    for _ in range(phase.steps):
+        error += phase.h * (value - error)
+        value -= phase.h * error * phase.free_image
+        shares.append(error)
+    recording = torch.is_grad_enabled() and any(nodes.requires_grad for nodes in state[:3])
+    values, errors = (_Steps.apply if recording else _forward)(*state[:3], chain, phase, shares)
+    return state._replace(values=values, errors=errors, shares=(value, error))
 
 
 class _Nodes:
-    """A copy of a state, or of its gradient, to step in place, with the views and the scratch space that steps need."""
+    """A copy of the nodes, or of their gradient, to step in place, with the views and scratch space that steps need."""
 
-    def __init__(self, chain: Chain, state: State, phase: Phase) -> None:
-        self.state = State(*(nodes.clone(memory_format=torch.contiguous_format) for nodes in state))
-        values, self.errors = self.state
-        image, label = chain.widths[0], len(self.errors)
-        self.predicted, self.predicting = values[:label], values[image:]
+    def __init__(self, values: Tensor, errors: Tensor, chain: Chain, phase: Phase) -> None:
+        self.values, self.errors = (nodes.clone(memory_format=torch.contiguous_format) for nodes in (values, errors))
+        image, label = chain.widths[0], len(errors)
+        self.predicted, self.predicting = self.values[:label], self.values[image:]
         first = 0 if phase.free_image else image
-        self.free_values, self.free_errors = values[first:label], self.errors[first:]
+        self.free_values, self.free_errors = self.values[first:label], self.errors[first:]
         self.rates, self.drive = torch.empty_like(self.predicting), torch.empty_like(self.predicting)
-        self.held = None if phase.free_label else self.drive[label - image :]
+        self._held = None if phase.free_label else self.drive[label - image :]
         below, above = chain.widths[:-1], chain.widths[1:]
         parts = self.errors.split(below), self.rates.split(above), self.drive.split(above)
-        self.layers = list(zip(chain.prediction, chain.correction, *parts, strict=True))
+        self.first = [part[0] for part in parts]
+        self.upper = list(zip(chain.prediction, chain.correction, *parts, strict=True))[1:]
 
     def hold_label(self) -> None:
-        if self.held is not None:
-            self.held.zero_()
+        if self._held is not None:
+            self._held.zero_()
+
+
+def _tanh(values: Tensor, out: Tensor) -> None:
+    if values.is_cpu and values.numel() > _MANY_NODES:  # these four passes take under half as long as MKL's tanh
+        torch.add(values, values, out=out).sigmoid_().sub_(0.5).add_(out)
+    else:
+        torch.tanh(values, out=out)
 
 
 def _times_slope(drive: Tensor, rates: Tensor, out: Tensor) -> None:
@@ -105,47 +150,62 @@ def _times_slope(drive: Tensor, rates: Tensor, out: Tensor) -> None:
     torch.ops.aten.tanh_backward.grad_input(drive, rates, grad_input=out)
 
 
-def _forward(chain: Chain, state: State, phase: Phase, tape: list[tuple[Tensor, Tensor]] | None = None) -> State:
-    nodes, h = _Nodes(chain, state, phase), phase.h
-    for _ in range(phase.steps):
-        torch.tanh(nodes.predicting, out=nodes.rates)
+def _forward(
+    values: Tensor,
+    errors: Tensor,
+    seen: Tensor,
+    chain: Chain,
+    phase: Phase,
+    shares: Sequence[float],
+    tape: list[Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    nodes, h = _Nodes(values, errors, chain, phase), phase.h
+    for share in shares:
+        _tanh(nodes.predicting, out=nodes.rates)
         nodes.errors.lerp_(nodes.predicted, h).sub_(chain.bias, alpha=h)
-        for prediction, correction, errors, rates, drive in nodes.layers:
-            torch.mm(correction, errors.addmm_(prediction, rates, alpha=-h), out=drive)
+        error, rate, drive = nodes.first
+        torch.addmm(seen, chain.first_loop, error.sub_(rate, alpha=h), beta=share, out=drive)
+        for prediction, correction, error, rate, drive in nodes.upper:
+            torch.mm(correction, error.addmm_(prediction, rate, alpha=-h), out=drive)
         nodes.hold_label()
         if tape is not None:
-            tape.append((nodes.rates.clone(), nodes.drive * nodes.rates))
+            tape += nodes.rates.clone(), nodes.drive * nodes.rates
         _times_slope(nodes.drive, nodes.rates, out=nodes.drive)
         nodes.predicting.add_(nodes.drive, alpha=h)
         nodes.free_values.sub_(nodes.free_errors, alpha=h)
-    return nodes.state
+    return nodes.values, nodes.errors
 
 
 class _Steps(torch.autograd.Function):
     """The same steps with their exact adjoint, which needs two tensors a step and no graph."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, errors: Tensor, chain: Chain, phase: Phase) -> tuple[Tensor, ...]:
-        ctx.chain, ctx.phase = chain, phase
-        tape: list[tuple[Tensor, Tensor]] = []
-        state = _forward(chain, State(values, errors), phase, tape)
-        ctx.save_for_backward(*(tensor for step in tape for tensor in step))
-        return tuple(state)
+    def forward(
+        ctx: Any, values: Tensor, errors: Tensor, seen: Tensor, chain: Chain, phase: Phase, shares: Sequence[float]
+    ) -> tuple[Tensor, Tensor]:
+        ctx.settings, tape = (chain, phase, shares), list[Tensor]()
+        result = _forward(values, errors, seen, chain, phase, shares, tape)
+        ctx.save_for_backward(*tape)
+        return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, values: Tensor, errors: Tensor) -> tuple[Tensor | None, ...]:
-        nodes, h, tape = _Nodes(ctx.chain, State(values, errors), ctx.phase), ctx.phase.h, ctx.saved_tensors
-        for rates, bent in zip(tape[-2::-2], tape[::-2], strict=True):
+        (chain, phase, shares), tape = ctx.settings, ctx.saved_tensors
+        nodes, h = _Nodes(values, errors, chain, phase), phase.h
+        seen = torch.zeros_like(nodes.first[0])
+        for share, rates, bent in zip(shares[::-1], tape[-2::-2], tape[::-2], strict=True):
             nodes.free_errors.sub_(nodes.free_values, alpha=h)
             _times_slope(nodes.predicting, rates, out=nodes.drive)
             nodes.hold_label()
             torch.mul(nodes.predicting, bent, out=nodes.rates)
-            for prediction, correction, error_part, rate_part, drive in nodes.layers:
-                error_part.addmm_(correction.T, drive, alpha=h)
-                rate_part.addmm_(prediction.T, error_part, beta=2)
+            error, rate, drive = nodes.first
+            seen.add_(drive, alpha=h * share)
+            torch.add(error.addmm_(chain.first_loop.T, drive, alpha=h), rate, alpha=2, out=rate)
+            for prediction, correction, error, rate, drive in nodes.upper:
+                rate.addmm_(prediction.T, error.addmm_(correction.T, drive, alpha=h), beta=2)
             _times_slope(nodes.rates, rates, out=nodes.rates)
             nodes.predicting.sub_(nodes.rates, alpha=h)
             nodes.predicted.add_(nodes.errors, alpha=h)
             nodes.errors.mul_(1 - h)
-        return *nodes.state, None, None
+        return nodes.values, nodes.errors, seen, None, None, None

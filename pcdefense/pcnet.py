@@ -1,9 +1,8 @@
 """PCnet: its weights, its local learning rule, and purification."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +13,7 @@ from neurobust.errors import InputError
 from neurobust.settings import at_least, recorded
 from pcdefense import dynamics
 from pcdefense.base import Purifier, Trace
-from pcdefense.dynamics import Chain, Phase, State
-
-
-class _Solver(NamedTuple):
-    """The chain on the coordinates z = Q^T (x - b_0), where M_0 = Q R, and its stiffness."""
-
-    basis: Tensor
-    chain: Chain
-    stiffness: float
+from pcdefense.dynamics import Chain, Phase
 
 
 class PCnet(Purifier):
@@ -61,11 +52,12 @@ class PCnet(Purifier):
         # Learning never changes W - M^T, and a PCnet with an independent W hardly learns.
         self.correction = nn.ParameterList(weight.detach().T.contiguous().clone() for weight in self.prediction)
         self.bias = nn.ParameterList(torch.zeros(size) for size in sizes[:-1])
-        self._cache = WeightCache[_Solver]()
+        self._cache = WeightCache[Chain]()
 
     @property
     def chain(self) -> Chain:
-        return Chain(list(self.prediction), list(self.correction), list(self.bias))
+        """The weights as the solver needs them. It is kept until they change."""
+        return self._cache.get(list(self.parameters()), lambda: self._chain(Tensor.clone))
 
     @torch.no_grad()
     def set_local_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -77,47 +69,46 @@ class PCnet(Purifier):
             The energy of each image.
         """
         with torch.autocast(images.device.type, enabled=False):
-            (basis, chain, stiffness), pixels = self._reduce(), self._flatten(images) - self.bias[0]
-            phase = Phase(*dynamics.divide(self.training_time, min(0.2, 1.4 / stiffness**0.5)), free_label=False)
-            start = chain.at_rest(pixels @ basis, F.one_hot(labels, self.num_classes).to(pixels))
-            state = dynamics.run(chain, start, phase)
-            values, errors, (risen, _) = chain.layers(state.values), chain.layers(state.errors), _outside([phase])
-            errors[0] = risen * pixels + (errors[0] - risen * values[0]) @ basis.T
-            for i, (error, above) in enumerate(zip(errors, values[1:], strict=True)):
+            chain, pixels = self._chain(Tensor.detach), self._flatten(images)
+            phase = Phase(*dynamics.divide(self.training_time, min(0.2, 1.4 / chain.stiffness**0.5)), free_label=False)
+            state = dynamics.run(chain, chain.at_rest(pixels, F.one_hot(labels, self.num_classes).to(pixels)), phase)
+            errors = chain.errors(state)
+            for i, (error, above) in enumerate(zip(errors, chain.layers(state.values)[1:], strict=True)):
                 gradient = -error.T @ above.tanh() / len(images)
                 self.prediction[i].grad = gradient
                 self.correction[i].grad = gradient.T.clone(memory_format=torch.contiguous_format)
                 self.bias[i].grad = -error.mean(0)
-        return dynamics.energy(torch.cat(errors, 1).T)
+        return dynamics.energy(errors)
 
     def forward(self, images: Tensor) -> Tensor:
         """The top layer after the image has been clamped for `clamp_time`."""
         with torch.autocast(images.device.type, enabled=False):
-            solver = self._solver()
-            return solver.chain.layers(self._clamp(solver, self._flatten(images)).values)[-1].contiguous()
+            chain = self.chain
+            state = dynamics.run(chain, chain.at_rest(self._flatten(images)), self._phases(chain)[0])
+            return chain.layers(state.values)[-1].contiguous()
 
     def purify(self, images: Tensor) -> Tensor:
         """Clamps the image, releases it, and clips what it has become to [0, 1]. Differentiable in the image."""
         with torch.autocast(images.device.type, enabled=False):
-            pixels, bias, solver = self._flatten(images), self.bias[0].detach(), self._solver()
-            phases, clamped = self._phases(solver), self._clamp(solver, pixels)
-            released = dynamics.run(solver.chain, clamped, phases[1])
-            start, end = (solver.chain.layers(state.values)[0] for state in (clamped, released))
-            _, shrink = _outside(phases)
-            return self._unflatten(bias + shrink * (pixels - bias) + (end - shrink * start) @ solver.basis.T)
+            chain = self.chain
+            state = chain.at_rest(self._flatten(images))
+            for phase in self._phases(chain):
+                state = dynamics.run(chain, state, phase)
+            return self._unflatten(chain.pixels(state))
 
     @torch.no_grad()
     def trace(self, images: Tensor) -> Trace:
-        """The image and the energy after each step of `purify`, here run on all the pixels."""
+        """The image and the energy at the start, and after each step of `purify`."""
         with torch.autocast(images.device.type, enabled=False):
             chain = self.chain
             state, moments = chain.at_rest(self._flatten(images)), []
-            steps = [phase._replace(steps=1) for phase in self._phases(self._solver()) for _ in range(phase.steps)]
+            steps = [phase._replace(steps=1) for phase in self._phases(chain) for _ in range(phase.steps)]
             for step in (Phase(0, 0.0), *steps):
                 state = dynamics.run(chain, state, step)
-                moments.append((self._unflatten(chain.layers(state.values)[0]), dynamics.energy(state.errors)))
+                moments.append((self._unflatten(chain.pixels(state)), dynamics.energy(chain.errors(state))))
         times = torch.tensor([-self.clamp_time, *(step.h for step in steps)], dtype=torch.float64).cumsum(0)
-        return Trace(times.round(decimals=9).to(images), *map(torch.stack, zip(*moments, strict=True)))
+        times[times.abs() < 1e-9] = 0
+        return Trace(times.to(images), *map(torch.stack, zip(*moments, strict=True)))
 
     def _flatten(self, images: Tensor) -> Tensor:
         self.check(images, *self.image_shape)
@@ -127,38 +118,15 @@ class PCnet(Purifier):
     def _unflatten(self, pixels: Tensor) -> Tensor:
         return ((pixels + 1) / 2 if self.centre else pixels).clamp(0, 1).reshape(-1, *self.image_shape)
 
-    def _phases(self, solver: _Solver) -> tuple[Phase, Phase]:
-        longest_step = min(0.4, 1.5 / solver.stiffness**0.5)
+    def _phases(self, chain: Chain) -> tuple[Phase, Phase]:
+        longest_step = min(0.4, 1.5 / chain.stiffness**0.5)
         clamp, release = (dynamics.divide(time, longest_step) for time in (self.clamp_time, self.release_time))
         return Phase(*clamp), Phase(*release, free_image=True)
 
-    def _clamp(self, solver: _Solver, pixels: Tensor) -> State:
-        start = solver.chain.at_rest((pixels - self.bias[0].detach()) @ solver.basis)
-        return dynamics.run(solver.chain, start, self._phases(solver)[0])
-
-    def _solver(self) -> _Solver:
-        return self._cache.get(list(self.parameters()), self._reduce)
-
-    def _reduce(self) -> _Solver:
-        """Exact while W_0 = M_0^T: the layers above then see nothing of the image outside the span of M_0."""
-        parts = self.prediction, self.correction, self.bias
-        prediction, correction, bias = ([weight.clone() for weight in part] for part in parts)
-        if not all(weight.isfinite().all() for weight in prediction):
-            raise InputError("This PCnet's weights are not finite: its training diverged. Lower the learning rate.")
-        if not torch.allclose(correction[0], prediction[0].T, atol=1e-4):
-            raise InputError("This PCnet's first correction weights are not its prediction weights transposed.")
-        basis, triangle = torch.linalg.qr(prediction[0])
-        prediction[0] = triangle.contiguous()
-        correction[0], bias[0] = prediction[0].T.contiguous(), bias[0].new_zeros(basis.shape[1])
-        chain = Chain(prediction, correction, bias)
-        return _Solver(basis, chain, dynamics.stiffness(chain))
-
-
-def _outside(phases: Sequence[Phase]) -> tuple[float, float]:
-    """Outside the span of M_0 nothing predicts the image, so its error and its value only scale, by these factors."""
-    error, value = 0.0, 1.0
-    for phase in phases:
-        for _ in range(phase.steps):
-            error += phase.h * (value - error)
-            value -= phase.h * error * phase.free_image
-    return error, value
+    def _chain(self, take: Callable[[Tensor], Tensor]) -> Chain:
+        if not (self.prediction[0] - self.correction[0].T).abs().max() < 1e-4:
+            raise InputError(
+                "This PCnet's first correction weights are not its prediction weights transposed, or are not finite. "
+                "If its training diverged, lower the learning rate."
+            )
+        return Chain(*([take(weight) for weight in part] for part in (self.prediction, self.correction, self.bias)))

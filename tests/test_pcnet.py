@@ -66,8 +66,8 @@ def test_purification_and_the_top_layer_have_true_gradients(hidden, device):
 @pytest.mark.parametrize("free_label", [False, True])
 def test_the_adjoint_is_exact_in_every_node(free_image, free_label):
     chain, phase = small()[0].chain, dynamics.Phase(3, 0.3, free_image, free_label)
-    state = [torch.randn(nodes, 1, dtype=torch.float64, requires_grad=True) for nodes in (39, 36)]
-    assert torch.autograd.gradcheck(lambda *nodes: dynamics.run(chain, dynamics.State(*nodes), phase), state)
+    state = [torch.randn(nodes, 1, dtype=torch.float64, requires_grad=True) for nodes in (22, 19, 7)]
+    assert torch.autograd.gradcheck(lambda *nodes: dynamics.run(chain, dynamics.State(*nodes, None), phase)[:2], state)
 
 
 def test_the_solver_ends_where_explicit_euler_does():
@@ -75,11 +75,16 @@ def test_the_solver_ends_where_explicit_euler_does():
     assert_close(net.purify(images), explicit_euler(net, images), rtol=0, atol=0.01)
 
 
+def test_a_large_batch_gives_what_its_images_give_alone():
+    net, images = small(clamp_time=2.0, release_time=1.0)
+    assert_close(net.purify(images.repeat(200, 1, 1, 1))[:4], net.purify(images))
+
+
 def test_a_trace_is_the_purification_step_by_step(device):
     net, images = (each.to(device) for each in small(clamp_time=8.0, release_time=8.0))
     times, path, energies = net.trace(images)
     (release,) = torch.where(times == 0)[0].tolist()
-    assert (times[0], times[-1], release) == (-8, 8, 20)
+    assert [times[0].item(), times[-1].item(), release] == pytest.approx([-8, 8, 20])
     assert_close(path[release], images)
     assert_close(path[-1], net.purify(images))
     _, errors = by_the_equations(net.cpu(), images.cpu().flatten(1), [(20, 0.4, {1, 2, 3})])
@@ -92,7 +97,7 @@ def test_the_step_follows_the_weights_and_stays_stable():
     net.purify(images)
     for weight in (*net.prediction, *net.correction):
         weight.data *= 8
-    assert dynamics.stiffness(net.chain) > 100
+    assert net.chain.stiffness > 100
     assert net(images).abs().max() < 10
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from neurobust.attacks import BIM, FGSM, PGD
+from neurobust.attacks import BIM, FGSM, PGD, BranchSearch, PixelFlips
 from neurobust.evaluation.probe import PROBE_DRAWS, Probe, discrete_attacks
 from neurobust.evaluation.statistics import clearly_below
 from neurobust.evaluation.worst_case import Outcome, Stage, WorstCase
@@ -37,11 +37,11 @@ def warnings_for(state: WorstCase, seen: Probe, audited: bool) -> list[str]:
 
 
 def _of_hard_parts(state: WorstCase) -> Iterator[str]:
-    tried = {type(outcome.stage.attack) for outcome in state.outcomes}
-    if left_out := {type(attack) for attack in discrete_attacks(state.context).values()} - tried:
+    tried = any(isinstance(outcome.stage.attack, BranchSearch | PixelFlips) for outcome in state.outcomes)
+    if not tried and discrete_attacks(state.context):
         yield (
-            "Gradient masking: the model takes a hard step or choice, which its gradient does not show, and "
-            f"{' and '.join(sorted(kind.__name__ for kind in left_out))} did not run against it."
+            "Gradient masking: the model takes a hard step or choice, which its gradient does not show, and no "
+            "discrete attack has run against it."
         )
 
 
