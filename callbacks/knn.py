@@ -15,7 +15,7 @@ from neurobust.evaluation.features import effective_rank, nearest_class, spread
 from neurobust.settings import at_least, recorded
 
 _LEAST_SPREAD = 0.1
-_LEAST_RANK = 1.5
+_LEAST_RANK = 1.2  # one axis then holds over 90% of the variance
 
 
 class KNNProbe(Callback):

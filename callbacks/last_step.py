@@ -14,7 +14,8 @@ class ValidateLastStep(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step == trainer.max_steps and trainer.enable_validation:
             trainer.should_stop = True  # Lightning validates before it obeys, if this epoch is one that it validates
-            self._stride, trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch, None
+            self._stride = trainer.check_val_every_n_epoch
+            trainer.check_val_every_n_epoch = self._stride and 1
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._stride is not None:

@@ -36,21 +36,28 @@ STACKS = {
     "resnet": (["opl/pretrain-cifar10", "opl/resnet50"], ["baseline/resnet50-cifar10"], {"depth": 50}),
 }
 ON_AKORN = ["eval/dynamics", "eval/draws-8"]
+STUDIES = {"eval/pcnet-study": "mnist", "eval/pcnet-study-cifar10": "cifar10"}
 
 
 def stacked(names):
     return [word for name in names for word in ("-c", name)]
 
 
+def small_classifier(fit, preset):
+    return fit(f"baseline/fc-{'mnist' if 'mnist' in preset else 'cifar10'}", "--model.network.hidden=[4]") / "last.ckpt"
+
+
 def test_every_preset_is_run_here():
     in_stacks = [name for first, second, _ in STACKS.values() for name in first + second]
-    assert {*CLASSIFIERS, *SUITES, *in_stacks, *ON_AKORN} == set(CONFIGS)
+    assert {*CLASSIFIERS, *SUITES, *in_stacks, *ON_AKORN, *STUDIES} == set(CONFIGS)
 
 
 @pytest.mark.parametrize("preset", CLASSIFIERS)
 def test_each_baseline_and_purifier_preset_trains_and_validates(preset, fit, cli):
-    resnet = "ResNet" in json.dumps(CONFIGS[preset])
-    run = fit(preset, *([*TINY_RESNET, "--trainer.limit_train_batches", 1] if resnet else []))
+    words = [*TINY_RESNET, "--trainer.limit_train_batches", 1] if "ResNet" in json.dumps(CONFIGS[preset]) else []
+    if preset.endswith("-best"):
+        words = ["--model.classifier", small_classifier(fit, preset)]
+    run = fit(preset, *words)
     assert {"last.ckpt", "best.ckpt", "config.yaml"} <= {path.name for path in run.iterdir()}
     record = record_of(cli("validate", "--ckpt_path", run / "best.ckpt", *QUICK))
     assert record["data"]["split"] == "test"
@@ -101,6 +108,17 @@ def test_the_presets_for_an_akorn_draw_it_and_average_its_draws(fit, cli):
     assert (record_of(folder)["model"]["averaged_draws"], record_of(folder)["attacks"]) == (8, [])
     assert {path.stem for path in folder.glob("dynamics/*.png")} == {"phases", "energy", "divergence"}
     assert json.loads((folder / "dynamics" / "dynamics.json").read_text())["images"] == 8
+
+
+@pytest.mark.parametrize(("preset", "data"), STUDIES.items())
+def test_each_study_preset_writes_a_study(preset, data, fit, cli):
+    classifier = small_classifier(fit, data)
+    purifier = fit(f"pc/{data}", "--model.classifier", classifier, "--model.network.hidden=[4]") / "last.ckpt"
+    brief = {"steps": 2, "targets": 1, "adaptive_images": 1, "effort": 0.002}
+    words = [f"--trainer.callbacks.{name}={value}" for name, value in brief.items()]
+    folder = cli("validate", "--ckpt_path", purifier, "-c", preset, *words)
+    assert brief.items() <= json.loads((folder / "study.json").read_text())["settings"].items()
+    assert "needs a PCnetPurifier" in cli.fails("validate", "--ckpt_path", classifier, "-c", preset)
 
 
 @pytest.mark.skipif(not (SHARED / "data" / "cifar100").is_dir(), reason="needs the sample of CIFAR-100")

@@ -67,7 +67,7 @@ def _row(figure: Figure, reports: Sequence[Report], changes: str) -> tables.Row:
         "paper": figure.paper,
         "ours %": tables.spread(measured) if measured else None,
         "runs": len(measured),
-        "test images": reports[0].record["data"]["images"] if reports else None,
+        "images": reports[0].record["data"]["images"] if reports else None,
         "warnings": sum(len(report.warnings) for report in reports) if reports else None,
         "settings": "changed" if changes else None,
     }

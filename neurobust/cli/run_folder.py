@@ -14,12 +14,12 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from neurobust.callbacks import Robustness
 from neurobust.callbacks.last_step import ValidateLastStep
+from neurobust.checkpoints import is_own
 from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.method import Method
 from neurobust.outputs import new_folder
 from neurobust.settings import describe, one_of
-from opl import DynamicsPictures
 
 
 class RunFolder:
@@ -69,7 +69,7 @@ class RunFolder:
             robustness.check(self._model, self._fitting)
         given = built.trainer.callbacks if isinstance(built.trainer.callbacks, list) else [built.trainer.callbacks]
         for callback in given:
-            if isinstance(callback, DynamicsPictures):
+            if is_own(type(callback)) and hasattr(callback, "check") and not isinstance(callback, Robustness):
                 callback.check(self._model)
         if self._can_probe and built.knn.images:
             callbacks.append(built.knn)
