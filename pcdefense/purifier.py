@@ -85,6 +85,8 @@ class PCnetPurifier(Method):
             raise InputError(
                 f"A PCnet learns in float32, not {self.trainer.precision}. Leave precision at its default."
             )
+        if stage == "fit" and self.trainer.world_size > 1 and not any(p.requires_grad for p in self.parameters()):
+            raise InputError(f"A {type(self.network).__name__} has no work to share. Fit it on one device.")
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -62,6 +62,11 @@ def test_a_hard_step_is_found_wherever_it_is_written_and_nowhere_else(name, devi
         assert torch.equal(HardStep(target, number).output(images), threshold(images))
 
 
+def test_a_hard_step_is_found_inside_a_compiled_model():
+    images, model = torch.rand(5, 1, 6, 6), torch.compile(Behind(threshold), backend="eager", fullgraph=True)
+    assert find_hard_step(Target.of(model, images, 8), images) is not None
+
+
 def cheapest_break(model, image, label):
     """Tries every set of the pixels that are not 0 or 1. Flipping any other costs 0.5."""
     pixels = image.flatten()

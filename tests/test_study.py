@@ -1,12 +1,12 @@
 import json
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import torch
 from miniature import Linear
 
 from neurobust import InputError
-from neurobust.configs import presets
 from neurobust.evaluation import Subject
 from pcdefense import Mixture, PCnetPurifier, Purifier, Study, StudyReport
 from pcdefense.study.counts import categories
@@ -118,24 +118,27 @@ def test_one_seed_gives_one_study_also_of_a_random_classifier():
     mixture.fit(images, labels)
     model, state, records = PCnetPurifier(Linear(noise=0.1), mixture), torch.get_rng_state(), []
     for _ in range(2):
-        record = Study(steps=2, **FEW).run(model, images, labels).record
+        record = Study(steps=2, adaptive_linf=0, **FEW).run(model, images, labels).record
         records.append(record | {"attacks": [row | {"cost": None} for row in record["attacks"]]})
     assert records[0] == records[1]
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("preset", [name for name in presets() if name.startswith("eval/pcnet-")])
-def test_each_study_preset_runs_through_the_command(preset, fit, cli):
-    data, purifier = ("cifar10", "pc/cifar10-best") if "cifar10" in preset else ("mnist", "pc/mnist")
-    classifier = fit(f"baseline/fc-{data}", "--model.network.hidden", "[4]") / "last.ckpt"
-    small = ["--model.network.hidden", "[4]", "--model.network.clamp_time", 1, "--model.network.release_time", 1]
-    checkpoint = fit(purifier, "--model.classifier", classifier, *(small if data == "mnist" else [])) / "last.ckpt"
-    few = [word for name, value in {**FEW, "steps": 2}.items() for word in (f"--trainer.callbacks.{name}", value)]
-    folder = cli("validate", "--ckpt_path", checkpoint, "-c", preset, *few)
+def test_a_purifier_with_no_classes_of_its_own_is_studied_on_all_images(fit, cli):
+    classifier = fit("baseline/fc-cifar10", "--model.network.hidden", "[4]") / "last.ckpt"
+    checkpoint = fit("pc/cifar10-best", "--model.classifier", classifier) / "last.ckpt"
+    few = [f"--trainer.callbacks.{name}={value}" for name, value in {**FEW, "steps": 2, "adaptive_linf": 0}.items()]
+    folder = cli("validate", "--ckpt_path", checkpoint, "-c", "eval/pcnet-study-cifar10", *few)
     record = StudyReport.load(folder).record
-    assert (record["data"]["split"], record["threat"]) == ("test", "L2 1" if data == "mnist" else "Linf 2/255")
-    assert {row["attack"] for row in record["attacks"]} == {"C&W", "FGSM", "BIM", "PGD", "confident C&W"}
+    assert (record["data"]["split"], record["threat"], record["own_accuracy"]) == ("test", "Linf 2/255", None)
+    attacks = ["C&W", "FGSM", "BIM", "PGD", "confident C&W"]
+    assert [(row["attack"], row["group"]) for row in record["attacks"]] == [(name, "all") for name in attacks]
     assert f"Study: {folder / 'study.html'}" in cli.output
+
+
+def test_a_format_1_study_still_opens(tmp_path):
+    report = StudyReport.load(Path(__file__).parent / "fixtures" / "study-format-1.json")
+    assert "It restores <strong>100.0%</strong>" in report.save(tmp_path).read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Finds a hard step inside a model: a tensor, the size of the images, that small changes to them do not move."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +38,14 @@ class _Watching(TorchFunctionMode):
         return self._visit(self._count - 1, result) if result.is_floating_point() else result
 
 
+@contextmanager
+def _watching(images: Tensor, visit: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
+    """A compiled model runs uncompiled meanwhile. There can be none unless the compiler has been imported."""
+    eagerly = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eagerly, _Watching(images, visit):
+        yield
+
+
 def _first_tensors(target: Target, images: Tensor, count: int) -> list[Tensor]:
     found: list[Tensor] = []
 
@@ -48,7 +57,7 @@ def _first_tensors(target: Target, images: Tensor, count: int) -> list[Tensor]:
 
     target.passes["forward"] += len(images)
     inputs = images.clone().requires_grad_()  # as in an attack, so that the model takes the same path
-    with suppress(_Reached), torch.enable_grad(), _Watching(images, keep):
+    with suppress(_Reached), torch.enable_grad(), _watching(images, keep):
         target.function(inputs)
     return found
 
@@ -97,7 +106,7 @@ class HardStep:
                 with torch.enable_grad():
                     return result.detach() + carrier.reshape(result.shape).to(result)
 
-            with _Watching(images, reconnect):
+            with _watching(images, reconnect):
                 return self.target.function(images)
 
         return replace(self.target, function=function)
