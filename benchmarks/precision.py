@@ -9,6 +9,7 @@ import logging
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -21,7 +22,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from neurobust.data import CIFAR10
 from neurobust.data.augmentation import Augmentation
-from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain, akorn, costs, memory, planes
+from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain, akorn, costs, kuramoto, memory, planes, readout
+from opl.spheres import Step
 
 _PRODUCTS = ("mm", "bmm", "addmm", "convolution", "convolution_backward")
 
@@ -86,6 +88,10 @@ def _peak_of_two_steps(pretraining: bool, mixed: bool, batch: int) -> int:
     with (
         as_for_the_paper(imitate=True),
         patch.object(planes, "in_blocks", lambda x: False),
+        patch.object(
+            kuramoto, "Turn", SimpleNamespace(apply=lambda x, y, w: Step.apply(x, y, w.repeat_interleave(2), 2))
+        ),
+        patch.object(readout, "_WORTH_FUSING", 2**62),
         patch.object(memory, "_SMALLEST", 2**62),
         LiveBytes() as live,
     ):

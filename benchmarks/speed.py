@@ -17,8 +17,6 @@ from measuring import compare
 
 _WITH_MODEL = ("gradient", "finetuning", "pretraining", "fit", "attack")
 _VIEWS = ("finetuning_views", "pretraining_views")
-_CPU_BATCH = {"attack": 8, "fit": 128} | dict.fromkeys(_VIEWS, 128)
-_GPU_BATCH = {"attack": 128}
 _EPOCH = 50_000
 
 
@@ -32,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         "--batch",
         nargs="+",
         default=["1", "training"],
-        help="numbers, or `training`: on a GPU 512, or 128 to attack; on a CPU 64, 128 to fit or augment, 8 to attack",
+        help="numbers, or `training`: on a GPU 512, or 128 to attack; on a CPU 128, or 8 to attack",
     )
     parser.add_argument("--patience", type=float, help="seconds after which a job is not repeated: 20, or 1 on a GPU")
     return parser
@@ -40,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _sizes(task: str, batches: Sequence[str], papers_model: bool, gpu: bool) -> Iterator[tuple[int, int]]:
     """The batch of each row, and the steps of a fit."""
-    training = _GPU_BATCH.get(task, 512) if gpu else _CPU_BATCH.get(task, 64)
+    training = (128 if gpu else 8) if task == "attack" else (512 if gpu else 128)
     for batch in batches:
         if batch != "training":
             least = 2 if task.startswith("pretraining") else 1  # the projector's BatchNorm needs two images

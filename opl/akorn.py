@@ -1,7 +1,6 @@
 """AKOrN: artificial Kuramoto oscillatory neurons (Miyato et al., ICLR 2025), with convolutional coupling."""
 
 import math
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from neurobust.errors import InputError
 from neurobust.settings import at_least, recorded
 from opl import memory, reference
+from opl.convolution import Convolution
 from opl.kuramoto import KuramotoLayer
 from opl.readout import Readout
 
@@ -66,8 +66,7 @@ class AKOrN(nn.Module):
         self.feature_dim = widths[-1]
         self.stem = nn.Conv2d(in_channels, channels, 3, padding=1, bias=False)
         self.transitions = nn.ModuleList(
-            nn.Conv2d(width, 2 * width, 3, stride=2 if layer < 2 else 1, padding=1)
-            for layer, width in enumerate(widths[:-1])
+            Convolution(width, 2 * width, 3, stride=2 if layer < 2 else 1) for layer, width in enumerate(widths[:-1])
         )
         self.oscillators = nn.ModuleList(
             KuramotoLayer(width, oscillator_dim, steps, _KERNEL_SIZES[min(layer, 2)], shared_rotation)
@@ -77,7 +76,7 @@ class AKOrN(nn.Module):
         self.head = nn.Linear(widths[-1], num_classes)
         state = torch.randn(channels, _STORED_STATE_SIZE, _STORED_STATE_SIZE) if deterministic else None
         self.register_buffer("stored_state", state)
-        weakref.finalize(self, memory.release).atexit = False
+        self._memory = memory.claim()
 
     @classmethod
     def from_reference(
@@ -127,7 +126,7 @@ class AKOrN(nn.Module):
             if layer:
                 transition = self.transitions[layer - 1]
                 x, drive = transition(x), transition(drive)
-            x = oscillators(x, drive, energies, states)
+            x = oscillators(x, drive, x is initial_state, energies, states)
             drive = readout(x, pooled=layer == len(self.readouts) - 1)
         return drive
 

@@ -1,5 +1,6 @@
 """A convolution that runs in planes where that is faster."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,19 +9,26 @@ from torch import Tensor, nn
 
 from neurobust.caching import WeightCache, constants_on
 from opl import costs, memory, planes
-from opl.gradients import first_order
-from opl.schemes import Scheme, Shape, scheme
+from opl.gradients import first_order, wanted
+from opl.schemes import Scheme, Tiling, schemes
+
+
+def hooked(module: nn.Module) -> bool:
+    """Whether hooks, such as those of pruning, need the module itself to be called."""
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 class _Prepared(NamedTuple):
     spectrum: Tensor
     scheme: Scheme
-    mirrored: Scheme
+    adjoint: Scheme
 
 
-def _prepare(weight: Tensor, shape: Shape, dtype: torch.dtype) -> _Prepared:
-    forward, mirrored = (scheme(shape, mirror, dtype, weight.device) for mirror in (False, True))
-    return _Prepared(planes.spectrum_of(weight.to(dtype), forward), forward, mirrored)
+def _prepare(weight: Tensor, tiling: Tiling, dtype: torch.dtype) -> _Prepared:
+    scheme, adjoint = schemes(tiling, dtype, weight.device)
+    return _Prepared(planes.spectrum_of(weight.to(dtype), scheme), scheme, adjoint)
 
 
 def _last(maps: Tensor) -> Tensor:
@@ -28,44 +36,34 @@ def _last(maps: Tensor) -> Tensor:
 
 
 class _Convolve(torch.autograd.Function):
-    """Convolution with a constant kernel, plus addends. The input's gradient is the flipped kernel's convolution."""
+    """The convolution of x with a prepared kernel, plus a bias and any addends."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: _Prepared, x: Tensor, *addends: Tensor) -> Tensor:
-        ctx.kernel, ctx.addends = kernel, len(addends)
-        result = memory.empty((len(x), kernel.spectrum.shape[3], *x.shape[2:]), x, memory.CHANNELS_LAST)
-        planes.convolve(_last(x), kernel.spectrum, kernel.scheme, [_last(each) for each in addends], _last(result))
+    def forward(ctx: Any, weight: Tensor, bias: Tensor, x: Tensor, kernel: _Prepared, *addends: Tensor) -> Tensor:
+        ctx.save_for_backward(kernel.spectrum, x if ctx.needs_input_grad[0] else None)
+        ctx.adjoint, ctx.shape, ctx.addends = kernel.adjoint, x.shape, len(addends)
+        size = (math.ceil(side / kernel.scheme.tiling.stride) for side in x.shape[2:])
+        result = memory.empty((len(x), len(bias), *size), x, memory.CHANNELS_LAST)
+        terms = [bias.to(x.dtype).expand_as(_last(result)), *map(_last, addends)]
+        planes.convolve(_last(x), kernel.spectrum, kernel.scheme, terms, _last(result))
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        spectrum, forward, mirrored = ctx.kernel
-        adjoint = _Prepared(spectrum.mT, mirrored, forward)
-        return None, _Convolve.apply(adjoint, gradient) if ctx.needs_input_grad[1] else None, *[gradient] * ctx.addends
-
-
-class _Bias(torch.autograd.Function):
-    """The bias term, which also carries the kernel's gradient.
-
-    As a branch of its own in the graph, it is skipped whenever only the input's gradient is asked for.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, bias: Tensor, x: Tensor, scheme: Scheme) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.scheme = scheme
-        return bias.to(x.dtype)[:, None, None].expand(len(x), -1, *x.shape[2:])
-
-    @staticmethod
     @first_order
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (x,) = ctx.saved_tensors
-        by_kernel = planes.kernel_gradient(_last(x), _last(gradient), ctx.scheme)
-        return by_kernel, _last(gradient).sum((1, 2)).sum(0), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (spectrum, x), (of_weight, of_bias, of_x) = ctx.saved_tensors, wanted(ctx, 3)
+        by_weight, by_x = None, memory.empty(ctx.shape, gradient, memory.CHANNELS_LAST) if of_x else None
+        if of_weight:
+            into = None if by_x is None else _last(by_x)
+            by_weight = planes.gradients(_last(gradient), _last(x), spectrum, ctx.adjoint, into)
+        elif by_x is not None:
+            planes.convolve(_last(gradient), spectrum.mT, ctx.adjoint, [], _last(by_x))
+        by_bias = _last(gradient).sum((1, 2)).sum(0) if of_bias else None
+        return by_weight, by_bias, by_x, None, *[gradient] * ctx.addends
 
 
 class Convolution(nn.Conv2d):
-    """A square "same" convolution with bias.
+    """A square "same" convolution with bias. One of 3 x 3 may have stride 2.
 
     Attributes:
         tile_side: Forces planes with tiles of at most this side, or with 0 the direct method. None chooses by shape.
@@ -73,43 +71,37 @@ class Convolution(nn.Conv2d):
 
     bias: Tensor
 
-    def __init__(self, inputs: int, outputs: int, kernel_size: int) -> None:
-        super().__init__(inputs, outputs, kernel_size, padding=kernel_size // 2)
+    def __init__(self, inputs: int, outputs: int, kernel_size: int, stride: int = 1) -> None:
+        super().__init__(inputs, outputs, kernel_size, stride, padding=kernel_size // 2)
         self.tile_side: int | None = None
         self._prepared = WeightCache[_Prepared]()
-
-    @property
-    def hooked(self) -> bool:
-        """Whether hooks, such as those of pruning, need the module itself to be called."""
-        return bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._operator(x, 1)(x)
 
     def operator(self, like: Tensor, uses: int = 1) -> Callable[..., Tensor]:
         """Convolves an NCHW map like this one and adds any further arguments. It is valid until the weights change."""
-        return (lambda x, *addends: sum(addends, self(x))) if self.hooked else self._operator(like, uses)
+        return (lambda x, *addends: sum(addends, self(x))) if hooked(self) else self._operator(like, uses)
 
     def _operator(self, like: Tensor, uses: int) -> Callable[..., Tensor]:
         weight, device, kernel_size = self.weight, like.device.type, self.kernel_size[0]
         reduced = torch.is_autocast_enabled(device) and weight.dtype == torch.float32
         dtype = torch.get_autocast_dtype(device) if reduced else weight.dtype
-        job = costs.Job(like.shape, self.out_channels, kernel_size, uses, self.training)
+        job = costs.Job(like.shape, self.out_channels, kernel_size, self.stride[0], uses, self.training)
         side = costs.best_side(job, dtype, device) if self.tile_side is None else self.tile_side
         if not side:
             return self._direct
         if kernel_size == 3:
             dtype = torch.promote_types(dtype, torch.float32)  # Winograd's scheme would magnify coarser rounding
-        shape = Shape.of(kernel_size, (like.shape[2], like.shape[3]), side)
+        tiling = Tiling.of(kernel_size, self.stride[0], (like.shape[2], like.shape[3]), side)
         if self.training and not like.is_cpu:  # comparing the weights would stall a GPU for longer than this takes
             with constants_on(like.device):
-                kernel = _prepare(weight, shape, dtype)
+                kernel = _prepare(weight, tiling, dtype)
         else:
-            kernel = self._prepared.get([weight], lambda: _prepare(weight, shape, dtype), (shape, dtype))
+            kernel = self._prepared.get([weight], lambda: _prepare(weight, tiling, dtype), (tiling, dtype))
 
         def in_planes(x: Tensor, *addends: Tensor) -> Tensor:
-            x = x.to(dtype)
-            result = _Convolve.apply(kernel, x, _Bias.apply(weight, self.bias, x.detach(), kernel.scheme), *addends)
+            result = _Convolve.apply(weight[...], self.bias[...], x.to(dtype), kernel, *addends)  # views, for `wanted`
             return result if reduced else result.to(weight.dtype)
 
         return in_planes

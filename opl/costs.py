@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opl.planes import images_at_once, tile_counts
-from opl.schemes import Shape
+from opl.planes import groups_at_once, images_at_once
+from opl.schemes import Tiling
 
 _SIDES = (8, 16, 32)
 _MAX_SPECTRUM = 2**26  # elements; a larger one costs more memory than the time it saves is worth
+_STRIDED = 1.6  # how much longer a direct product takes at stride 2
 _NARROWEST = 16  # channels; a narrower matrix product takes as long
 
 
@@ -21,6 +22,7 @@ class Job(NamedTuple):
     maps: Sequence[int]
     outputs: int
     kernel_size: int
+    stride: int
     uses: int
     training: bool
 
@@ -63,26 +65,26 @@ def _cheapest(job: Job, prices: Work, device: str) -> int:
 
 
 def work(job: Job, side: int, device: str) -> Work:
+    """What the job takes with tiles of this side, or with 0 by the direct method."""
     (batch, inputs, height, width), outputs = job.maps, job.outputs
-    passes = job.uses * (3 if job.training else 2)
+    size, passes = (math.ceil(height / job.stride), math.ceil(width / job.stride)), job.uses * (2 + job.training)
     if not side:
         weights = inputs * outputs * job.kernel_size**2
-        return Work(passes * batch * height * width * weights, passes * weights, calls=passes * 4)
-    shape = Shape.of(job.kernel_size, (height, width), side)
-    groups, each = shape.planes
-    spectrum = groups * each * inputs * outputs
+        slower = _STRIDED if job.stride > 1 else 1
+        return Work(slower * passes * batch * math.prod(size) * weights, passes * weights, calls=passes * 4)
+    tiling = Tiling.of(job.kernel_size, job.stride, (height, width), side)
+    groups, each = tiling.planes
+    spectrum, tiles = groups * each * inputs * outputs, batch * math.prod(tiling.counts(size))
     if spectrum > _MAX_SPECTRUM:
         return Work(products=math.inf)
-    tiles = batch * math.prod(tile_counts(shape, (height, width)))
 
     def transform(channels: int, rows: int, columns: int) -> int:
         per_channel = each * rows * columns if groups == 1 else 2 * groups * columns * (rows + each)
         return max(channels, _NARROWEST) * per_channel
 
-    products = tiles * (spectrum + transform(inputs, *shape.window) + transform(outputs, *shape.tile))
-    chunks, blocks = 1, 1
-    if device == "cpu":
-        chunks, blocks = math.ceil(batch / images_at_once(shape, batch, (height, width), max(inputs, outputs))), groups
+    products = tiles * (spectrum + transform(inputs, *tiling.windows.size) + transform(outputs, *tiling.tile))
+    chunks = math.ceil(batch / images_at_once(tiling, batch, size, max(inputs, outputs))) if device == "cpu" else 1
+    blocks = groups // groups_at_once(tiling, tiles // chunks, max(inputs, outputs), device == "cpu")
     remade = 4 * job.uses + 2 if job.training else 0  # the spectrum, and its gradient, are written and transformed
     return Work(
         products=passes * products,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from opl.circle import Turn
 from opl.convolution import Convolution
 from opl.spheres import Step, Unit
 
@@ -21,20 +22,24 @@ class KuramotoLayer(nn.Module):
         self.rotation = nn.Parameter(torch.full((2,) if shared_rotation else (channels // 2, 2), 0.5**0.5))
 
     def forward(
-        self, x: Tensor, drive: Tensor, energies: list[Tensor] | None = None, states: list[Tensor] | None = None
+        self, x: Tensor, drive: Tensor, given: bool, energies: list[Tensor] | None, states: list[Tensor] | None
     ) -> Tensor:
-        """Evolves the NCHW state `x`. See `AKOrN.features` for the two lists."""
+        """Evolves the NCHW state `x`, which is `given` if a user chose it. See `AKOrN.features` for the two lists."""
         x = Unit.apply(x, self.oscillator_dim)
         drive = self.drive_norm(drive).to(drive.dtype, memory_format=torch.channels_last)
         couple = self.coupling.operator(x, self.steps)
-        frequency = self.rotation.norm(dim=-1, keepdim=True).to(x.dtype).expand(x.shape[1] // 2, 2).flatten()
+        frequency = self.rotation.norm(dim=-1).to(x.dtype).expand(x.shape[1] // 2).contiguous()
         if states is not None:
             states.append(x)
-        for _ in range(self.steps):
+        for step in range(self.steps):
             field = couple(x, drive)
             if energies is not None:
                 energies.append(-(x * field).sum((1, 2, 3)))
-            x = Step.apply(x, field, frequency, self.oscillator_dim)
+            # A given state may hold zeros, which have length 1 only after the first step.
+            if self.oscillator_dim == 2 and x.is_cpu and field.dtype == x.dtype and (step or not given):
+                x = Turn.apply(x, field, frequency)
+            else:
+                x = Step.apply(x, field, frequency.repeat_interleave(2), self.oscillator_dim)
             if states is not None:
                 states.append(x)
         return x.to(self.rotation.dtype)

@@ -1,7 +1,7 @@
-"""A "same" convolution as a few batched matrix products: tiles to planes, a C x C product in each plane, and back.
+"""A convolution as a few batched matrix products: tiles to planes, a product of channels in each plane, and back.
 
-Feature maps are (B, H, W, C). A CPU takes a few images and one group of planes at a time, so that the products stay in
-cache, and its `bmm` is fast only if it writes contiguously. A GPU takes everything at once.
+Feature maps are (B, H, W, C). A CPU takes a few images and, unless they are small, one group of planes at a time, so
+that the products stay in cache. A GPU takes everything at once. Each `bmm` writes contiguously, or it would be slow.
 """
 
 import math
@@ -11,73 +11,84 @@ import torch
 from torch import Tensor
 
 from opl import memory
-from opl.schemes import Scheme, Shape, Transform
+from opl.schemes import Pair, Scheme, Tiling, Transform, Windows
 
-_CPU_BLOCK = 2**19  # elements in the planes of one group
-_GRADIENT_TILES = 256  # the fewest whose share of the kernel's gradient is worth taking out of planes
+_CPU_BLOCK = 2**20  # elements in the planes of one group
+_CPU_WHOLE = 2**22  # elements in the planes of all groups, up to which they are taken at once
+_GRADIENT_TILES = 512  # the fewest whose share of the kernel's gradient is worth taking out of planes
 
 
 def in_blocks(x: Tensor) -> bool:
     return x.is_cpu
 
 
-def tile_counts(shape: Shape, size: Sequence[int]) -> tuple[int, int]:
-    return math.ceil(size[0] / shape.tile[0]), math.ceil(size[1] / shape.tile[1])
-
-
-def images_at_once(shape: Shape, batch: int, size: Sequence[int], channels: int, least: int = 1) -> int:
-    """As many as fit a CPU's cache, but enough to pay for reading the spectrum once more."""
-    groups, planes = shape.planes
+def images_at_once(tiling: Tiling, batch: int, output_size: Pair, channels: int, least: int = 1) -> int:
+    """As many as fit a CPU's cache, but enough to pay for reading the spectrum once more, and for `least` tiles."""
+    groups, planes = tiling.planes
     tiles = max(_CPU_BLOCK // (planes * channels), min(channels // 2, 256) if groups == 1 else 128, least)
-    return math.ceil(batch / math.ceil(batch * math.prod(tile_counts(shape, size)) / tiles))
+    return math.ceil(batch / math.ceil(batch * math.prod(tiling.counts(output_size)) / tiles))
+
+
+def groups_at_once(tiling: Tiling, tiles: int, channels: int, blocks: bool) -> int:
+    return 1 if blocks and math.prod(tiling.planes) * tiles * channels > _CPU_WHOLE else tiling.planes[0]
 
 
 def spectrum_of(weight: Tensor, scheme: Scheme) -> Tensor:
     """Turns an (out, in, k, k) kernel into (groups, planes of a group, in, out)."""
-    spectrum = memory.empty((*scheme.shape.planes, *weight.shape[:2]), weight)
-    for groups, planes in _analyse(_contiguous(weight.permute(0, 2, 3, 1)), scheme.taps):
+    spectrum = memory.empty((*scheme.tiling.planes, *weight.shape[:2]), weight)
+    step = groups_at_once(scheme.tiling, weight.shape[0], weight.shape[1], in_blocks(weight))
+    for groups, planes in _analyse(_contiguous(weight.permute(0, 2, 3, 1)), scheme.taps, step):
         spectrum[groups].flatten(0, 1).copy_(planes)
     return spectrum.mT
 
 
 def convolve(x: Tensor, spectrum: Tensor, scheme: Scheme, addends: Sequence[Tensor], result: Tensor) -> None:
     """result <- the convolution of x, plus the addends, which have its shape."""
-    shape = scheme.shape
-    for images in _chunks(x, result, shape):
-        tiles = _gather(x[images], shape, shape.margin)
-        mixed = (_mix(planes, spectrum[groups].flatten(0, 1)) for groups, planes in _analyse(tiles, scheme.analysis))
-        tiles = _synthesise(mixed, scheme.synthesis, (len(tiles), *shape.tile, result.shape[3]))
-        _scatter(tiles, [addend[images] for addend in addends], result[images])
+    for images, _, blocks in _planes(x, scheme, result):
+        output = _Synthesis(scheme.synthesis, scheme.tiling.tile)
+        for groups, planes in blocks:
+            output.add(_mix(planes, spectrum[groups].flatten(0, 1)))
+        _scatter(output.tiles, [addend[images] for addend in addends], result[images])
 
 
-def kernel_gradient(x: Tensor, gradient: Tensor, scheme: Scheme) -> Tensor:
-    """The (out, in, k, k) gradient of the kernel, given the input of `convolve` and the gradient of its result."""
-    shape, size = scheme.shape, scheme.shape.kernel_size
+def gradients(gradient: Tensor, x: Tensor, spectrum: Tensor, adjoint: Scheme, by_x: Tensor | None) -> Tensor:
+    """The (out, in, k, k) gradient of the kernel of `convolve`. That of x shares its planes, and goes into `by_x`."""
+    tiling, size = adjoint.tiling, adjoint.tiling.kernel_size
+    counts = tiling.counts((x.shape[1], x.shape[2]))
     total = memory.empty((gradient.shape[3], size, size, x.shape[3]), x).zero_()
-    for images in _chunks(x, gradient, shape, _GRADIENT_TILES):
-        of_input = _analyse(_gather(x[images], shape, shape.margin), scheme.analysis)
-        of_gradient = _analyse(_gather(gradient[images], shape, (0, 0)), scheme.synthesis)
-        products = (_mix(back.mT, planes) for (_, planes), (_, back) in zip(of_input, of_gradient, strict=True))
-        total += _synthesise(products, scheme.taps, total.shape)
+    for images, step, blocks in _planes(gradient, adjoint, x, _GRADIENT_TILES):
+        of_x = _analyse(_gather(x[images], Windows(tiling.tile, tiling.tile), counts), adjoint.synthesis, step)
+        kernel, output = _Synthesis(adjoint.taps, (size, size)), _Synthesis(adjoint.synthesis, tiling.tile)
+        for (groups, planes), (_, x_planes) in zip(blocks, of_x, strict=True):
+            kernel.add(_mix(planes.mT, x_planes))
+            if by_x is not None:
+                output.add(_mix(planes, spectrum[groups].flatten(0, 1).mT))
+        total += kernel.tiles
+        if by_x is not None:
+            _scatter(output.tiles, [], by_x[images])
     return _contiguous(total.permute(0, 3, 1, 2))
 
 
-def _chunks(x: Tensor, result: Tensor, shape: Shape, least: int = 1) -> Iterator[slice]:
-    channels = max(x.shape[3], result.shape[3])
-    size = images_at_once(shape, len(x), x.shape[1:3], channels, least) if in_blocks(x) else len(x)
-    return (slice(start, start + size) for start in range(0, len(x), size))
+def _planes(
+    x: Tensor, scheme: Scheme, result: Tensor, least: int = 1
+) -> Iterator[tuple[slice, int, Iterator[tuple[slice, Tensor]]]]:
+    """Yields some images at a time, the number of groups in a block, and the blocks of their planes."""
+    tiling, (batch, height, width, outputs) = scheme.tiling, result.shape
+    channels, counts = max(x.shape[3], outputs), tiling.counts((height, width))
+    size = images_at_once(tiling, batch, (height, width), channels, least) if in_blocks(x) else batch
+    step = groups_at_once(tiling, size * math.prod(counts), channels, in_blocks(x))
+    for images in (slice(start, start + size) for start in range(0, batch, size)):
+        yield images, step, _analyse(_gather(x[images], tiling.windows, counts), scheme.analysis, step)
 
 
-def _gather(x: Tensor, shape: Shape, margin: tuple[int, int]) -> Tensor:
+def _gather(x: Tensor, windows: Windows, counts: Pair) -> Tensor:
     """Cuts (B, H, W, C) into (tiles, rows, columns, C), with zeros past the edges."""
-    batch, height, width, channels = x.shape
-    (down, across), (rows, columns), (top, left) = tile_counts(shape, (height, width)), shape.tile, margin
-    padded = (batch, down * rows + 2 * top, across * columns + 2 * left, channels)
+    (batch, height, width, channels), (size, step, (top, left)) = x.shape, windows
+    padded = (batch, (counts[0] - 1) * step[0] + size[0], (counts[1] - 1) * step[1] + size[1], channels)
     if x.shape != padded:
         x, inner = memory.empty(padded, x).zero_(), x
         x[:, top : top + height, left : left + width] = inner
-    windows = x.unfold(1, rows + 2 * top, rows).unfold(2, columns + 2 * left, columns).movedim(3, 5)
-    return _contiguous(windows).flatten(0, 2)
+    return _contiguous(x.unfold(1, size[0], step[0]).unfold(2, size[1], step[1]).movedim(3, 5)).flatten(0, 2)
 
 
 def _scatter(tiles: Tensor, addends: Sequence[Tensor], result: Tensor) -> None:
@@ -94,34 +105,46 @@ def _scatter(tiles: Tensor, addends: Sequence[Tensor], result: Tensor) -> None:
         result.add_(addend)
 
 
-def _analyse(tiles: Tensor, transform: Transform) -> Iterator[tuple[slice, Tensor]]:
-    """Yields some groups at a time, with their planes as (planes, tiles, C)."""
-    count, channels = len(tiles), tiles.shape[3]
+def _analyse(tiles: Tensor, transform: Transform, step: int) -> Iterator[tuple[slice, Tensor]]:
+    """Yields one group at a time or all at once, with their planes as (planes, tiles, C)."""
+    count, *_, channels = tiles.shape
+    each, positions = transform.within.shape
     lines = tiles if transform.rows is None else _apply(transform.rows, tiles.flatten(2))
-    lines = lines.view(count, -1, transform.within.shape[1], channels)
-    step = 1 if in_blocks(tiles) else lines.shape[1]
-    planes = memory.empty((count * step, len(transform.within), channels), tiles)
+    lines = lines.view(count, -1, positions, channels)
+    planes = memory.empty((count * step, each, channels), tiles)
+    by_plane = planes.view(count, -1, channels).transpose(0, 1)
     for start in range(0, lines.shape[1], step):
         _apply(transform.within, lines[:, start : start + step].flatten(0, 1), planes)
-        yield slice(start, start + step), planes.view(count, -1, channels).transpose(0, 1)
+        yield slice(start, start + step), by_plane
 
 
-def _mix(planes: Tensor, spectrum: Tensor) -> Tensor:
-    out = memory.empty((*planes.shape[:2], spectrum.shape[2]), planes, None if in_blocks(planes) else (1, 0, 2))
-    return torch.bmm(planes, spectrum, out=out)
+def _mix(planes: Tensor, matrices: Tensor) -> Tensor:
+    return torch.bmm(planes, matrices, out=memory.empty((*planes.shape[:2], matrices.shape[2]), planes))
 
 
-def _synthesise(blocks: Iterator[Tensor], transform: Transform, shape: Sequence[int]) -> Tensor:
-    """The transpose of `_analyse`: from its blocks of planes to tiles of this shape."""
-    (rows, within), (count, *_, channels) = transform, shape
-    groups, parts = (1, [within.T]) if rows is None else (len(rows) // 2, within.T.chunk(2))
-    order = (1, 2, 0, 3, 4) if in_blocks(within) else None
-    lines = memory.empty((count, groups, len(parts), len(parts[0]), channels), within, order)
-    for planes, some in zip(blocks, lines.split(1 if in_blocks(within) else groups, 1), strict=True):
-        stack = planes.transpose(0, 1).view(-1, len(within), channels)
-        for index, part in enumerate(parts):
-            _apply(part, stack, some[:, :, index].view(-1, len(part), channels))
-    return (lines if rows is None else _apply(rows.T, lines.view(count, len(rows), -1))).view(shape)
+class _Synthesis:
+    """The transpose of `_analyse`: takes its blocks of planes in order, and after the last has `tiles` of one size."""
+
+    tiles: Tensor
+
+    def __init__(self, transform: Transform, size: Pair) -> None:
+        self._rows, self._within, self._size, self._done = transform.rows, transform.within.T, size, 0
+
+    def add(self, planes: Tensor) -> None:
+        (total, count, channels), (rows, columns) = planes.shape, self._size
+        if self._rows is None:
+            self.tiles = _apply(self._within, planes.transpose(0, 1)).view(count, rows, columns, channels)
+        elif total > (each := self._within.shape[1]):  # all groups, so the tiles can lie side by side in long rows
+            lines = _apply(self._within, planes.view(-1, each, count * channels)).view(len(self._rows), columns, -1)
+            self.tiles = _apply(self._rows.T, lines.transpose(0, 1)).unflatten(2, (count, -1)).permute(2, 1, 0, 3)
+        else:
+            if not self._done:
+                self._lines = memory.empty((len(self._rows), count, columns, channels), planes)
+            for part in self._within.chunk(2):
+                _apply(part, planes.transpose(0, 1), self._lines[self._done])
+                self._done += 1
+            if self._done == len(self._rows):
+                self.tiles = _apply(self._rows.T, self._lines.flatten(2).transpose(0, 1)).unflatten(2, (columns, -1))
 
 
 def _contiguous(x: Tensor) -> Tensor:
@@ -129,5 +152,6 @@ def _contiguous(x: Tensor) -> Tensor:
 
 
 def _apply(matrix: Tensor, stack: Tensor, out: Tensor | None = None) -> Tensor:
-    out = memory.empty((len(stack), len(matrix), stack.shape[2]), stack) if out is None else out
-    return torch.bmm(matrix.expand(len(stack), -1, -1), stack, out=out)
+    count, _, channels = stack.shape
+    out = memory.empty((count, len(matrix), channels), stack) if out is None else out
+    return torch.bmm(matrix.expand(count, -1, -1), stack, out=out)

@@ -6,8 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opl.convolution import Convolution
+from opl.convolution import Convolution, hooked
+from opl.normalising import normalised_relu
 from opl.spheres import Lengths
+
+_WORTH_FUSING = 2**18  # elements
 
 
 class _Block(nn.ModuleList):
@@ -21,7 +24,7 @@ class _Block(nn.ModuleList):
 
     def mean(self, x: Tensor) -> Tensor:
         """The output's mean over positions. Each tap sees the sum of a window, so nothing need be convolved."""
-        if self._convolution.hooked:
+        if hooked(self._convolution):
             return self(x).mean((2, 3))
         x, (height, width) = self._activated(x), x.shape[2:]
         rows, columns = (F.pad(x.new_ones(size), (1, 1)).unfold(0, size, 1).flip(0) / size for size in (height, width))
@@ -33,7 +36,12 @@ class _Block(nn.ModuleList):
         return cast(Convolution, self[2])
 
     def _activated(self, x: Tensor) -> Tensor:
-        return self[1](self[0](x))
+        norm, relu = self[0], self[1]
+        usual = type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and type(relu) is nn.ReLU
+        precise = x.dtype in (torch.float32, torch.float64)
+        if usual and precise and x.is_cpu and x.numel() >= _WORTH_FUSING and not (hooked(norm) or hooked(relu)):
+            return normalised_relu(cast(nn.BatchNorm2d, norm), x)
+        return relu(norm(x))
 
 
 class Readout(nn.Module):

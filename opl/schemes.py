@@ -2,7 +2,8 @@
 
     y = synthesis @ ((analysis @ x) * (taps @ w))
 
-The entries of `analysis @ x` are called planes. The matrices are computed in float64 and rounded once.
+The entries of `analysis @ x` are called planes. Each scheme has an adjoint with the same taps, which gives the gradient
+of the input. The matrices are computed in float64 and rounded once.
 """
 
 import math
@@ -12,36 +13,54 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+Pair = tuple[int, int]  # rows, columns
+
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity; they round about as well as a direct convolution
 
+# Two outputs at stride 2 from five products. The outer taps are a 2-tap kernel, for which three do (Karatsuba).
+_HALVING_TAPS = ((1, 0, 0), (1, 0, 1), (0, 0, 1), (0, 1, 0), (0, 1, 0))
+_HALVING = (
+    ((1, 0, -1, 0, 0), (0, 0, 1, 0, 0), (0, 0, -1, 0, 1), (0, 1, 0, 0, 0), (0, 0, 0, 1, 0)),
+    ((1, 0), (1, 1), (0, 1), (1, 0), (0, 1)),
+)
+_HALVING_ADJOINT = (
+    ((0, -1, 1), (0, 1, 0), (1, -1, 0), (1, 0, 0), (0, 1, 0)),
+    ((0, 0, 0, 1), (0, 1, 0, 1), (0, 1, 0, 0), (1, 0, 0, 0), (0, 0, 1, 0)),
+)
 
-class Shape(NamedTuple):
-    """The output of one tile, and the margin that its input adds on each side, as (rows, columns)."""
+
+class Windows(NamedTuple):
+    """Windows of one size, `step` apart. The first starts `margin` before the map."""
+
+    size: Pair
+    step: Pair
+    margin: Pair = (0, 0)
+
+
+class Tiling(NamedTuple):
+    """What each tile reads and the size of what it writes. `planes` is the number of groups, and the planes in each."""
 
     kernel_size: int
-    tile: tuple[int, int]
-    margin: tuple[int, int]
+    stride: int
+    windows: Windows
+    tile: Pair
+    planes: Pair
 
     @classmethod
-    def of(cls, kernel_size: int, size: tuple[int, int], side: int) -> "Shape":
-        """Tiles of at most `side` outputs a side. One that spans the map needs no margin, which would be all zeros."""
+    def of(cls, kernel_size: int, stride: int, size: Pair, side: int) -> "Tiling":
+        """A 3 x 3 kernel has its own tiles, and may have stride 2. A larger one gets at most `side` outputs a side."""
         if kernel_size == 3:
-            return cls(3, (4, 4), (1, 1))
-        rows, columns = (math.ceil(n / math.ceil(n / side)) for n in size)
-        reach = kernel_size // 2
-        return cls(kernel_size, (rows, columns), (reach * (rows < size[0]), reach * (columns < size[1])))
+            window, tile = (6, 4) if stride == 1 else (5, 2)
+            return cls(3, stride, Windows((window, window), (4, 4), (1, 1)), (tile, tile), (1, window**2))
+        reach, (rows, columns) = kernel_size // 2, (math.ceil(n / math.ceil(n / side)) for n in size)
+        top, left = reach * (rows < size[0]), reach * (columns < size[1])  # round a whole map there are only zeros
+        windows = Windows((rows + 2 * top, columns + 2 * left), (rows, columns), (top, left))
+        planes = math.ceil((rows + top + reach) / 2), 3 * (columns + left + reach)
+        return cls(kernel_size, 1, windows, (rows, columns), planes)
 
-    @property
-    def window(self) -> tuple[int, int]:
-        return self.tile[0] + 2 * self.margin[0], self.tile[1] + 2 * self.margin[1]
-
-    @property
-    def planes(self) -> tuple[int, int]:
-        """Groups of planes, and planes in each."""
-        if self.kernel_size == 3:
-            return 1, math.prod(self.window)
-        rows, columns = (n + margin + self.kernel_size // 2 for n, margin in zip(self.tile, self.margin, strict=True))
-        return math.ceil(rows / 2), 3 * columns
+    def counts(self, output_size: Pair) -> Pair:
+        """The tiles down and across a result."""
+        return math.ceil(output_size[0] / self.tile[0]), math.ceil(output_size[1] / self.tile[1])
 
 
 class Transform(NamedTuple):
@@ -59,35 +78,43 @@ class Transform(NamedTuple):
 class Scheme(NamedTuple):
     """The transforms of the input, of the kernel and, transposed, of the output."""
 
-    shape: Shape
+    tiling: Tiling
     analysis: Transform
     taps: Transform
     synthesis: Transform
 
 
 @lru_cache(maxsize=256)
-def scheme(shape: Shape, mirrored: bool, dtype: torch.dtype, device: torch.device) -> Scheme:
-    """Winograd's for 3 x 3 kernels, else Fourier's. Mirrored, it applies the flipped kernel from the same spectrum."""
-    analysis, taps, synthesis = _winograd() if shape.kernel_size == 3 else _fourier(shape)
+def schemes(tiling: Tiling, dtype: torch.dtype, device: torch.device) -> tuple[Scheme, Scheme]:
+    """The scheme of a convolution, and its adjoint."""
 
-    def placed(transform: Transform) -> Transform:
-        rows, within = (None if each is None else each.flip(-1) if mirrored else each for each in transform)
-        assert within is not None
-        rows = None if rows is None else rows.flatten(0, 1).to(device, dtype)
-        return Transform(rows, within.flatten(1).contiguous().to(device, dtype))
+    def placed(tiling: Tiling, *transforms: Transform) -> Scheme:
+        rows = (None if each.rows is None else each.rows.flatten(0, 1).to(device, dtype) for each in transforms)
+        within = (each.within.flatten(1).contiguous().to(device, dtype) for each in transforms)
+        return Scheme(tiling, *map(Transform, rows, within))
 
-    return Scheme(shape, placed(analysis), placed(taps), placed(synthesis))
+    if tiling.stride == 2:
+        taps, doubling = _both_axes(_HALVING_TAPS), tiling._replace(windows=Windows((3, 3), (2, 2)), tile=(4, 4))
+        there, back = ([_both_axes(matrix) for matrix in each] for each in (_HALVING, _HALVING_ADJOINT))
+        return placed(tiling, there[0], taps, there[1]), placed(doubling, back[0], taps, back[1])
+    analysis, taps, synthesis = _winograd() if tiling.kernel_size == 3 else _fourier(tiling)
+    return placed(tiling, analysis, taps, synthesis), placed(tiling, _mirrored(analysis), taps, _mirrored(synthesis))
 
 
-def _fourier(shape: Shape) -> tuple[Transform, Transform, Transform]:
+def _mirrored(transform: Transform) -> Transform:
+    """Mirroring a tile before and after a convolution flips its kernel, as the adjoint does."""
+    return Transform(None if transform.rows is None else transform.rows.flip(-1), transform.within.flip(-1))
+
+
+def _fourier(tiling: Tiling) -> tuple[Transform, Transform, Transform]:
     """A DFT just long enough that nothing wraps round, with three real products for each complex one (Gauss).
 
     The row frequencies lie half a step off the usual ones. None is then real, so half of them say everything.
     """
-    reach, groups, period = shape.kernel_size // 2, shape.planes[0], shape.planes[1] // 3
+    reach, groups, period = tiling.kernel_size // 2, tiling.planes[0], tiling.planes[1] // 3
 
     def waves(axis: int, frequencies: Tensor) -> list[Tensor]:
-        count, margin = shape.tile[axis], shape.margin[axis]
+        count, margin = tiling.tile[axis], tiling.windows.margin[axis]
         positions = -_range(-margin, count + margin), _range(-reach, reach + 1), _range(0, count)
         return [torch.exp(2j * math.pi * frequencies[:, None] * each) for each in positions]
 
@@ -113,10 +140,14 @@ def _winograd() -> tuple[Transform, Transform, Transform]:
     points = torch.tensor(_POINTS, dtype=torch.float64, device="cpu")
 
     def values(terms: int) -> Tensor:
-        along = torch.cat([points[:, None] ** _range(0, terms), (_range(0, terms) == terms - 1)[None]])
-        return torch.kron(along, along)
+        return torch.cat([points[:, None] ** _range(0, terms), (_range(0, terms) == terms - 1)[None]])
 
-    return Transform(None, values(6).inverse().T), Transform(None, values(3)), Transform(None, values(4))
+    return _both_axes(values(6).inverse().T), _both_axes(values(3)), _both_axes(values(4))
+
+
+def _both_axes(matrix: Tensor | tuple[tuple[int, ...], ...]) -> Transform:
+    along = torch.as_tensor(matrix, dtype=torch.float64, device="cpu").contiguous()
+    return Transform(None, torch.kron(along, along))
 
 
 def _range(start: int, stop: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opl.gradients import first_order
+from opl.gradients import first_order, wanted
 from opl.pixelwise import Matrix, constant, maps_like, mix, run
 
 _SHORTEST = 1e-12  # as in F.normalize
@@ -106,7 +106,7 @@ class Step(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         x, y, out, frequency = ctx.saved_tensors
-        by_x, by_y, constants = maps_like(x), maps_like(y), (frequency, *ctx.matrices, ctx.needs_input_grad[2])
+        by_x, by_y, constants = maps_like(x), maps_like(y), (frequency, *ctx.matrices, wanted(ctx, 3)[2])
         return by_x, by_y, run(_step_gradient, [by_x, by_y], [gradient, x, y, out], *constants), None
 
 

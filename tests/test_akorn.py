@@ -8,7 +8,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from neurobust import InputError
-from opl import AKOrN, akorn, memory, pixelwise, planes, reference
+from opl import AKOrN, akorn, memory, pixelwise, planes, readout, reference
 from opl.convolution import Convolution
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -53,9 +53,12 @@ def test_the_papers_model_has_its_parameter_count():
     assert sum(p.numel() for p in net.parameters() if p.requires_grad) == 28_072_208
 
 
-def assert_matches_the_plain_twin(shape, n, layers, shared, side):
+def assert_matches_the_plain_twin(shape, n, layers, shared, side, training=True):
     plain = PlainAKOrN(4, n, 2, layers, 3, shape[0], shared).double()
-    ours = force(AKOrN.from_reference(plain.state_dict(), n, steps=2), side).double().train()
+    plain(torch.rand(3, *shape, dtype=torch.float64))  # moves the running statistics off their defaults
+    plain.train(training)
+    plain.float().double()  # as ours is rounded on loading
+    ours = force(AKOrN.from_reference(plain.state_dict(), n, steps=2), side).double().train(training)
     images = torch.rand(3, *shape, dtype=torch.float64, requires_grad=True)
     state = torch.randn(3, 4, *shape[1:], dtype=torch.float64)
     energies, plain_energies = [], []
@@ -79,12 +82,15 @@ def test_energies_and_every_gradient_match_the_plain_twin(shape, n, layers, shar
     assert_matches_the_plain_twin(shape, n, layers, shared, side)
 
 
-def test_they_match_in_many_small_blocks_of_reused_memory(monkeypatch):
+@pytest.mark.parametrize("n", [2, 4])
+def test_they_match_in_many_small_blocks_of_reused_memory(n, monkeypatch):
+    monkeypatch.setattr(readout, "_WORTH_FUSING", 0)
+    monkeypatch.setattr(planes, "_CPU_WHOLE", 0)
     monkeypatch.setattr(pixelwise, "_CPU_BLOCK", 100)
     monkeypatch.setattr(planes, "images_at_once", lambda *_: 2)
     monkeypatch.setattr(memory, "_SMALLEST", 1)
-    for _ in range(2):
-        assert_matches_the_plain_twin((3, 9, 14), 4, 3, False, 6)
+    for training in (True, False):
+        assert_matches_the_plain_twin((3, 9, 14), n, 3, False, 6, training)
 
 
 def test_they_match_compiled_and_laid_out_as_on_a_gpu(monkeypatch):

@@ -1,6 +1,3 @@
-import gc
-import weakref
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,37 +6,39 @@ from hypothesis import strategies as st
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
-from opl import AKOrN, costs, memory, planes
+from opl import costs, planes
 from opl.convolution import Convolution
-from opl.schemes import Shape
+from opl.schemes import Tiling
 
 
-def in_planes(inputs, outputs, kernel_size, side=32):
-    convolution = Convolution(inputs, outputs, kernel_size)
+def in_planes(inputs, outputs, kernel_size, side=32, stride=1):
+    convolution = Convolution(inputs, outputs, kernel_size, stride)
     convolution.tile_side = side
     return convolution
 
 
 def direct(convolution, x):
-    return F.conv2d(x, convolution.weight, convolution.bias, padding="same")
+    return F.conv2d(x, convolution.weight, convolution.bias, convolution.stride, convolution.padding)
 
 
-@settings(max_examples=80)
+@settings(max_examples=150)
 @given(
     size=st.tuples(st.integers(1, 20), st.integers(1, 20)),
-    kernel_size=st.sampled_from([3, 5, 7, 9]),
+    kernel=st.sampled_from([(3, 1), (3, 2), (5, 1), (7, 1), (9, 1)]),
     side=st.integers(1, 20),
     batch=st.integers(1, 3),
-    as_on_cpu=st.booleans(),
+    by_group=st.booleans(),
 )
-def test_planes_give_the_direct_convolution_and_its_gradients_at_any_size(size, kernel_size, side, batch, as_on_cpu):
-    convolution = in_planes(3, 2, kernel_size, side).double()
-    x, addend, gradient = (torch.randn(batch, c, *size, dtype=torch.float64, requires_grad=True) for c in (3, 2, 2))
+def test_planes_give_the_direct_convolution_and_its_gradients_at_any_size(size, kernel, side, batch, by_group):
+    convolution = in_planes(3, 2, kernel[0], side, stride=kernel[1]).double()
+    x = torch.randn(batch, 3, *size, dtype=torch.float64, requires_grad=True)
+    addend, gradient = (torch.randn_like(direct(convolution, x), requires_grad=True) for _ in range(2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planes, "in_blocks", lambda x: as_on_cpu)
+        patch.setattr(planes, "_CPU_WHOLE", 0 if by_group else 2**62)
         results = convolution.operator(x)(x, addend), direct(convolution, x) + addend
         assert_close(*results)
-        assert_close(*(torch.autograd.grad(y, [x, addend, *convolution.parameters()], gradient) for y in results))
+        for inputs in ([x, addend, *convolution.parameters()], x, convolution.weight):
+            assert_close(*(torch.autograd.grad(y, inputs, gradient, retain_graph=True) for y in results))
 
 
 @pytest.mark.parametrize("kernel_size", [3, 9])
@@ -57,7 +56,7 @@ def test_float16_planes_hold_a_large_uniform_field():
 
 
 def test_the_kernels_gradient_is_not_computed_for_an_attack(monkeypatch):
-    monkeypatch.setattr(planes, "kernel_gradient", None)
+    monkeypatch.setattr(planes, "gradients", None)
     convolution, x = in_planes(2, 2, 5), torch.randn(1, 2, 6, 6, requires_grad=True)
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (convolution(x), direct(convolution, x))))
 
@@ -104,42 +103,11 @@ def test_the_spectrum_is_made_once_while_the_weights_stay(monkeypatch):
 
 @pytest.mark.parametrize(("device", "dtype"), [("cpu", torch.float32), ("cuda", torch.bfloat16)])
 def test_planes_are_chosen_for_the_papers_coupling_and_not_for_one_narrow_image(device, dtype):
-    assert costs.best_side(costs.Job((512, 128, 32, 32), 128, 9, 3, True), dtype, device) == 32
-    assert costs.best_side(costs.Job((1, 16, 32, 32), 16, 9, 3, True), dtype, device) == 0
+    assert costs.best_side(costs.Job((512, 128, 32, 32), 128, 9, 1, 3, True), dtype, device) == 32
+    assert costs.best_side(costs.Job((1, 16, 32, 32), 16, 9, 1, 3, True), dtype, device) == 0
 
 
 def test_a_large_image_does_not_need_a_large_spectrum():
-    side = costs.best_side(costs.Job((4, 512, 128, 128), 512, 5, 3, False), torch.float32, "cpu")
-    groups, each = Shape.of(5, (128, 128), side).planes
+    side = costs.best_side(costs.Job((4, 512, 128, 128), 512, 5, 1, 3, False), torch.float32, "cpu")
+    groups, each = Tiling.of(5, 1, (128, 128), side).planes
     assert groups * each * 512**2 <= 2**26
-
-
-def test_memory_is_lent_again_only_after_its_last_view_is_gone():
-    like, size = torch.empty(0), (3, 2**17)
-    view = memory.empty(size, like).fill_(1)[1]
-    address = view.untyped_storage().data_ptr()
-    other = memory.empty(size, like).fill_(2)
-    assert view.eq(1).all()
-    del view
-    assert memory.empty(size, like).data_ptr() == address != other.data_ptr()
-
-
-def test_a_model_collected_while_memory_is_being_lent_leaves_the_pool_alone():
-    memory.empty((2**18,), torch.empty(0))
-    with memory._POOL._lock:
-        memory.release()
-        assert memory._POOL._returned
-
-
-def test_idle_memory_is_bounded_and_goes_back_with_the_model():
-    net = AKOrN(2)
-    gc.collect()
-    memory.release()
-    for power in (22, 21, 20, 19, 18, 21):
-        memory.empty((2**power,), torch.empty(0, dtype=torch.uint8))
-    pool = memory._POOL
-    assert 0 < sum(map(len, pool._idle)) <= 1.25 * pool._most_in_use
-    blocks = [weakref.ref(block) for block in pool._idle]
-    del net
-    gc.collect()
-    assert not any(block() is not None for block in blocks)
