@@ -33,13 +33,11 @@ class Plan:
         return [self._validation(figure, seed) for seed in range(self.seeds or figure.seeds)]
 
     def _validation(self, figure: Figure, seed: int) -> Step:
-        source = figure.evaluation.source
-        words: tuple[str | Step, ...] = (
-            *("validate", "--ckpt_path", self._trained(figure.model, seed), *figure.evaluation.arguments.split()),
-            *([self._trained(source, seed)] if source else []),
-            *self.changes["validate"],
-        )
-        return Step(self.root, "validate", words)
+        words: list[str | Step] = ["validate", "--ckpt_path", self._trained(figure.model, seed)]
+        words += figure.evaluation.arguments.split()
+        if figure.evaluation.source is not None:
+            words.append(self._trained(figure.evaluation.source, seed))
+        return Step(self.root, "validate", (*words, *self.changes["validate"]))
 
     def _trained(self, model: Model, seed: int) -> Step:
         def fit(stage: str, arguments: str, *more: str | Step) -> Step:
