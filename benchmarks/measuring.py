@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from opl import memory
+from opl.fast import memory
 
 Job = Callable[[], object]
 

@@ -22,8 +22,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from neurobust.data import CIFAR10
 from neurobust.data.augmentation import Augmentation
-from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain, akorn, costs, kuramoto, memory, planes, readout
-from opl.spheres import Step
+from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain, akorn, kuramoto, readout
+from opl.fast import costs, memory, planes
+from opl.fast.spheres import Step
 
 _PRODUCTS = ("mm", "bmm", "addmm", "convolution", "convolution_backward")
 

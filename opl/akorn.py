@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from neurobust.errors import InputError
 from neurobust.settings import at_least, recorded
-from opl import memory, reference
-from opl.convolution import Convolution
+from opl import reference
+from opl.fast import memory
+from opl.fast.convolution import Convolution
 from opl.kuramoto import KuramotoLayer
 from opl.readout import Readout
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from opl.circle import Turn
-from opl.convolution import Convolution
-from opl.spheres import Step, Unit
+from opl.fast.circle import Turn
+from opl.fast.convolution import Convolution
+from opl.fast.spheres import Step, Unit
 
 
 class KuramotoLayer(nn.Module):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opl.convolution import Convolution, hooked
-from opl.normalising import normalised_relu
-from opl.spheres import Lengths
+from opl.fast.convolution import Convolution, hooked
+from opl.fast.normalising import normalised_relu
+from opl.fast.spheres import Lengths
 
 _WORTH_FUSING = 2**18  # elements
 

@@ -8,8 +8,9 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from neurobust import InputError
-from opl import AKOrN, akorn, memory, pixelwise, planes, readout, reference
-from opl.convolution import Convolution
+from opl import AKOrN, akorn, readout, reference
+from opl.fast import memory, pixelwise, planes
+from opl.fast.convolution import Convolution
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

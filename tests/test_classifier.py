@@ -123,7 +123,7 @@ def test_gradients_are_clipped_under_every_precision(precision, trainer, data_ro
 @pytest.mark.parametrize(("cuda", "native"), [(True, True), (True, False), (False, False)])
 def test_only_large_networks_on_a_gpu_with_bfloat16_default_to_it(cuda, native, monkeypatch):
     large = [AKOrNClassifier(tiny_akorn()), XPhiNetPretrain(tiny_akorn(), 8), Classifier(ResNet(18, 1))]
-    others = [Classifier(CNN()), PCnetPurifier(tiny_akorn())]
+    others = [Classifier(CNN()), PCnetPurifier(tiny_akorn()), Classifier(tiny_akorn(), adversary=Adversary())]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
     assert {default_precision(model, "auto") for model in large} == {"bf16-mixed" if native else "32-true"}

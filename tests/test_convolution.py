@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
-from opl import costs, planes
-from opl.convolution import Convolution
-from opl.schemes import Tiling
+from opl.fast import costs, planes
+from opl.fast.convolution import Convolution
+from opl.fast.schemes import Tiling
 
 
 def in_planes(inputs, outputs, kernel_size, side=32, stride=1):

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from torch.testing import assert_close
 
-from opl.convolution import Convolution
+from opl.fast.convolution import Convolution
 
 
 class Witness(Callback):

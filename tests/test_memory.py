@@ -8,7 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opl import AKOrN, memory
+from opl import AKOrN
+from opl.fast import memory
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from neurobust.data import CIFAR10, module
 
 def test_training_runs_where_it_would_compile_but_no_compiler_is_installed(tmp_path, data_root):
     script = (
-        "from opl import pixelwise; pixelwise.compiled_devices.add('cpu'); pixelwise._WORTH_COMPILING = 0; "
+        "from opl.fast import pixelwise; pixelwise.compiled_devices.add('cpu'); pixelwise._WORTH_COMPILING = 0; "
         "from neurobust.cli import main; main()"
     )
     words = ["fit", "-c", "opl/finetune-cifar10", "--model.network.channels=2", f"--data.root={data_root}"]

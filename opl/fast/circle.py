@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opl.gradients import first_order, wanted
-from opl.pixelwise import maps_like, run
+from opl.fast.gradients import first_order, wanted
+from opl.fast.pixelwise import maps_like, run
 
 
 def _complex(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opl import memory
+from opl.fast import memory
 
 Kernel = Callable[..., Any]
 Matrix = tuple[tuple[int, ...], ...]

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from opl import memory
-from opl.schemes import Pair, Scheme, Tiling, Transform, Windows
+from opl.fast import memory
+from opl.fast.schemes import Pair, Scheme, Tiling, Transform, Windows
 
 _CPU_BLOCK = 2**20  # elements in the planes of one group
 _CPU_WHOLE = 2**22  # elements in the planes of all groups, up to which they are taken at once

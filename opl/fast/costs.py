@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opl.planes import groups_at_once, images_at_once
-from opl.schemes import Tiling
+from opl.fast.planes import groups_at_once, images_at_once
+from opl.fast.schemes import Tiling
 
 _SIDES = (8, 16, 32)
 _MAX_SPECTRUM = 2**26  # elements; a larger one costs more memory than the time it saves is worth

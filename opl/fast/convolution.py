@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.caching import WeightCache, constants_on
-from opl import costs, memory, planes
-from opl.gradients import first_order, wanted
-from opl.schemes import Scheme, Tiling, schemes
+from opl.fast import costs, memory, planes
+from opl.fast.gradients import first_order, wanted
+from opl.fast.schemes import Scheme, Tiling, schemes
 
 
 def hooked(module: nn.Module) -> bool:

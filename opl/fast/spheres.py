@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opl.gradients import first_order, wanted
-from opl.pixelwise import Matrix, constant, maps_like, mix, run
+from opl.fast.gradients import first_order, wanted
+from opl.fast.pixelwise import Matrix, constant, maps_like, mix, run
 
 _SHORTEST = 1e-12  # as in F.normalize
 _ROTATION = ((0, -1), (1, 0))  # (a, b) to (b, -a)
