@@ -140,10 +140,12 @@ class ResNet(nn.Module):
                 self.blocks.append(block)
                 self.feature_dim = block.outputs
         self.head = nn.Linear(self.feature_dim, num_classes)
+        # On a CPU, torch's gradient of a narrow channels-last 1 x 1 convolution at stride 2 corrupts memory.
+        self._layout = torch.contiguous_format if channels % 8 else torch.channels_last
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
 
     def features(self, images: Tensor) -> Tensor:
         """The last block's output, averaged over positions."""
-        return self.blocks(self.stem((2 * images - 1).contiguous(memory_format=torch.channels_last))).mean((2, 3))
+        return self.blocks(self.stem((2 * images - 1).contiguous(memory_format=self._layout))).mean((2, 3))

@@ -26,6 +26,13 @@ from opl import AKOrNClassifier, XPhiNetPretrain
 from pcdefense import PCnetPurifier
 
 
+def test_a_narrow_resnet_has_the_same_gradient_in_float32_as_in_float64():
+    net, images = ResNet(18, 4).eval(), torch.rand(8, 3, 32, 32)
+    single = torch.autograd.grad(net(images).sum(), net.parameters())
+    double = torch.autograd.grad(net.double()(images.double()).sum(), net.parameters())
+    assert_close(single, double, check_dtype=False, rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("depth", [18, 50])
 def test_the_resnet_is_torchvisions(depth):
     ours, theirs = ResNet(depth), torchvision.models.get_model(f"resnet{depth}", num_classes=10)

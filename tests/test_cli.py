@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from lightning.pytorch import Callback
 from miniature import QUICK, TINY_AKORN, record_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -244,3 +246,24 @@ def test_a_checkpoints_own_file_name_is_not_a_trusted_class(fit, cli, tmp_path):
     torch.save(saved, "model.ckpt")
     (tmp_path / "model.py").write_text("open('ran', 'w').close()")
     assert "not one of neurobust's models" in cli.fails("validate", "--ckpt_path", "model.ckpt")
+
+
+class Terminate(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_terminated_fit_does_not_end_as_if_it_had_finished(fit):
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit) as stopped:
+        fit("baseline/fc-mnist", "--trainer.max_epochs", 3, "--trainer.callbacks+", "test_cli.Terminate")
+    signal.signal(signal.SIGTERM, handler)
+    assert stopped.value.code == 143
+
+
+def test_a_filter_is_validated_without_being_fitted(fit, cli, data_root):
+    model = ["--model", "PCnetPurifier", "--model.network", "Threshold"]
+    model += ["--model.classifier", fit("baseline/fc-mnist") / "last.ckpt"]
+    folder = cli("validate", *model, "--data", "MNIST", "--data.root", data_root, *QUICK)
+    assert record_of(folder)["name"] == "PCnetPurifier (Threshold, FCnet)"

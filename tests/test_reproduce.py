@@ -46,8 +46,11 @@ def test_a_table_is_run_once_goes_on_after_a_stop_and_stands_beside_the_papers(c
     assert set(rows) == {*CORRUPTIONS, "mean over corruptions"} and {row["runs"] for row in rows.values()} == {"2"}
     assert (rows["fog"]["paper"], float(rows["fog"]["ours %"])) == ("77.59", pytest.approx(sum(fog) / 2))
 
-    cli(*words)
+    sources = next(Path("runs/opl").glob("pretrain-*"))
+    sources.rename("aside")
+    cli(*words, "--data.root", f"{data_root}/")
     assert len(launched) == 7
+    Path("aside").rename(sources)
     cli(*words, "--finetune", "--model.learning_rate 0.1", "--dry_run")
     assert cli.output.count("neurobust ") == 4 and "pretrain-cifar10" not in cli.output and len(launched) == 7
 

@@ -67,7 +67,7 @@ def _row(figure: Figure, reports: Sequence[Report], changes: str) -> tables.Row:
         "runs": len(measured),
         "images": reports[0].record["data"]["images"] if reports else None,
         "warnings": sum(len(report.warnings) for report in reports) if reports else None,
-        "settings": "changed" if changes else None,
+        "settings": changes or None,
     }
 
 
@@ -77,12 +77,11 @@ def reproduce(
     """Runs, or with `dry_run` only lists, the steps that have not finished, and prints the table."""
     one_of(TABLES, table=table)
     at_least(1, seeds=seeds)
-    data = [] if data_root is None else ["--data.root", data_root]
+    data = [] if data_root is None else ["--data.root", str(Path(data_root).expanduser().resolve())]
     plan = Plan(Path(out).expanduser(), data, {name: _words(name, text) for name, text in changes.items()}, seeds)
     validations = {figure: plan.validations(figure) for figure in TABLES[table]}
-    needed = {step.folder: step for steps in validations.values() for last in steps for step in last.with_needs()}
-    waiting = [step for step in needed.values() if not step.done]
-    for number, step in enumerate(waiting, 1):
+    waiting = {step.folder: step for steps in validations.values() for last in steps for step in last.outstanding()}
+    for number, step in enumerate(waiting.values(), 1):
         print(f"# {number} of {len(waiting)}\n{step}", flush=True)
         if not dry_run:
             step.run()

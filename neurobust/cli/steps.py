@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 from neurobust.cli.arguments import CommandLine
@@ -30,9 +31,10 @@ class Step:
 
     @property
     def folder(self) -> Path:
-        """It depends on what the configs hold, so a changed preset is never taken for finished work."""
+        """It depends on what the configs hold, so a changed preset is never taken for finished work. Nor is an
+        evaluation by another release, whose attacks may be weaker."""
         line = CommandLine.read([word.folder.name if isinstance(word, Step) else word for word in self.words])
-        settings = json.dumps([line.configs, line.flags], default=str)
+        settings = json.dumps([line.configs, line.flags, self.kind == "validate" and version("neurobust")], default=str)
         return self.root / f"{self.kind}-{hashlib.sha256(settings.encode()).hexdigest()[:10]}"
 
     @property
@@ -59,9 +61,11 @@ class Step:
     def __str__(self) -> str:
         return shlex.join(["neurobust", *self.arguments])
 
-    def with_needs(self) -> list["Step"]:
-        """The steps whose checkpoints it reads, in an order in which they can run, and then itself."""
-        return [*(step for word in self.words if isinstance(word, Step) for step in word.with_needs()), self]
+    def outstanding(self) -> list["Step"]:
+        """What must still run for it to be done, in order. A finished step needs none of its sources."""
+        if self.done:
+            return []
+        return [*(step for word in self.words if isinstance(word, Step) for step in word.outstanding()), self]
 
     def run(self) -> None:
         launch(self.arguments)

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 import opl  # noqa: F401  # imported so that --model and --data take bare class names
@@ -46,6 +48,8 @@ def run(arguments: list[str]) -> None:
             (_Counting if counting else _CLI)(line)
         except MisconfigurationException as error:
             raise InputError(str(error)) from error
+        except SIGTERMException:  # Lightning's own status is 0, which a script would take for a finished run
+            raise SystemExit(128 + signal.SIGTERM) from None
 
 
 class _CLI(LightningCLI):
@@ -127,8 +131,10 @@ class _CLI(LightningCLI):
             import_weights(self.model, self._line.weights, self.subcommand == "fit")
         elif self.subcommand == "fit":
             self.model.start_fresh()
-        elif checkpoints.is_own(type(getattr(self.model, "network", self.model))):  # a user's may load its own weights
-            raise InputError("validate needs --ckpt_path or --weights. Without them this model's weights are random.")
+        else:
+            network = getattr(self.model, "network", self.model)
+            if checkpoints.is_own(type(network)) and network.state_dict():  # a user's may load its own weights
+                raise InputError("validate needs --ckpt_path or --weights, or this model's weights would be random.")
 
     def fit(self, **arguments: Any) -> None:
         self.trainer.fit(**arguments, weights_only=True)
