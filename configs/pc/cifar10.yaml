@@ -4,7 +4,7 @@ model:
   init_args:
     network:
       class_path: pcdefense.PCnet
-      init_args: {hidden: [512, 16], centre: true, training_time: 8.0, release_time: 0.28}
+      init_args: {hidden: [512, 16], centre: true, training_time: 8.0, release_time: 0.2}
 data:
   class_path: neurobust.data.CIFAR10
   init_args: {batch_size: 64, train_images: 5000}
