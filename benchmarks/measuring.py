@@ -33,12 +33,13 @@ def compare(rivals: Mapping[str, Callable[[], Job]], device: torch.device, patie
     """
     jobs, peaks, times = {}, {}, {}
     for name, build in rivals.items():
-        before = _reset_peak(device)
+        memory._claimed.clear()  # a new pool, so that no job gets pages that an earlier one has paid for
+        _pool, before = memory.claim(), _reset_peak(device)
         jobs[name] = build()
         times[name] = [_seconds(jobs[name], device)]
         warming = device.type == "cuda" and (name != "plain" or times[name][0] < 30)
         if warming or times[name][0] < patience:
-            times[name].append(_seconds(jobs[name], device))  # now with the optimiser's state in memory
+            times[name].append(_seconds(jobs[name], device))
         peaks[name] = _peak(device) - before
     for _ in range(2, _MOST_RUNS):
         for name, job in jobs.items():
@@ -59,7 +60,6 @@ def _reset_peak(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     else:
-        memory.release()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
     return _peak(device)

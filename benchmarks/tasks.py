@@ -102,9 +102,15 @@ def gradient(case: Case) -> Rivals:
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+    optimizer.zero_grad()
+
+
+def _primed(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """With its state in memory, as in every step of a run but the first."""
+    _descend(optimizer, sum(0 * weight.sum() for weight in optimizer.param_groups[0]["params"]))
+    return optimizer
 
 
 def finetuning(case: Case) -> Rivals:
@@ -112,7 +118,7 @@ def finetuning(case: Case) -> Rivals:
 
     def ours() -> Job:
         method = AKOrNClassifier(case.ours()).train()
-        optimizer = method.configure_optimizers()
+        optimizer = _primed(method.configure_optimizers())
 
         def job() -> None:
             with case.as_by_default(method):
@@ -123,7 +129,7 @@ def finetuning(case: Case) -> Rivals:
 
     def plain() -> Job:
         model = case.plain()
-        optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+        optimizer = _primed(torch.optim.Adam(model.parameters(), 1e-4))
         return lambda: _descend(optimizer, F.cross_entropy(model(images), labels))
 
     return {"fine-tuning step": ours, "plain": plain}
@@ -138,7 +144,7 @@ def pretraining(case: Case) -> Rivals:
 
     def ours() -> Job:
         method = XPhiNetPretrain(case.ours()).to(case.device).train()
-        optimizer = method.configure_optimizers()
+        optimizer = _primed(method.configure_optimizers())
 
         def job() -> None:
             with case.as_by_default(method):
@@ -150,7 +156,8 @@ def pretraining(case: Case) -> Rivals:
 
     def plain() -> Job:
         xphinet = XPhiNet(case.plain(), 2048).to(case.device)
-        optimizer = torch.optim.Adam([weight for weight in xphinet.parameters() if weight.requires_grad], 1e-4)
+        xphinet.encoder.backbone.out.requires_grad_(False)
+        optimizer = _primed(torch.optim.Adam([weight for weight in xphinet.parameters() if weight.requires_grad], 1e-4))
 
         def job() -> None:
             _descend(optimizer, loss_of(xphinet))

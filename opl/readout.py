@@ -1,5 +1,6 @@
 """Turns oscillators into the next drive."""
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opl.fast.convolution import Convolution, hooked
-from opl.fast.normalising import normalised_relu
+from opl.fast.normalising import after_norm_and_relu
 from opl.fast.spheres import Lengths
 
 _WORTH_FUSING = 2**18  # elements
@@ -20,13 +21,13 @@ class _Block(nn.ModuleList):
         super().__init__([nn.BatchNorm2d(channels), nn.ReLU(inplace=True), Convolution(channels, channels, 3)])
 
     def forward(self, x: Tensor, *addends: Tensor) -> Tensor:
-        return self._convolution.operator(x)(self._activated(x), *addends)
+        return self._on_activated(lambda activated: self._convolution.operator(x)(activated, *addends), x)
 
     def mean(self, x: Tensor) -> Tensor:
         """The output's mean over positions. Each tap sees the sum of a window, so nothing need be convolved."""
         if hooked(self._convolution):
             return self(x).mean((2, 3))
-        x, (height, width) = self._activated(x), x.shape[2:]
+        x, (height, width) = self._on_activated(lambda activated: activated, x), x.shape[2:]
         rows, columns = (F.pad(x.new_ones(size), (1, 1)).unfold(0, size, 1).flip(0) / size for size in (height, width))
         windows = (rows[:, None, :, None] * columns[:, None]).reshape(9, -1) @ x.flatten(2).mT
         return F.linear(windows.mT.flatten(1), self._convolution.weight.flatten(1), self._convolution.bias)
@@ -35,13 +36,13 @@ class _Block(nn.ModuleList):
     def _convolution(self) -> Convolution:
         return cast(Convolution, self[2])
 
-    def _activated(self, x: Tensor) -> Tensor:
+    def _on_activated(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         norm, relu = self[0], self[1]
         usual = type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and type(relu) is nn.ReLU
         precise = x.dtype in (torch.float32, torch.float64)
         if usual and precise and x.is_cpu and x.numel() >= _WORTH_FUSING and not (hooked(norm) or hooked(relu)):
-            return normalised_relu(cast(nn.BatchNorm2d, norm), x)
-        return relu(norm(x))
+            return after_norm_and_relu(function, cast(nn.BatchNorm2d, norm), x)
+        return function(relu(norm(x)))
 
 
 class Readout(nn.Module):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from neurobust import checkpoints
 from neurobust.attacks import Choice
+from neurobust.attacks.branches import choice_of
 from neurobust.attacks.transfer import objectives_of
 from neurobust.callbacks.batches import FirstImages
 from neurobust.classifier import Classifier
@@ -52,8 +53,11 @@ class PCnetPurifier(Method):
         if isinstance(classifier, str | Path):
             stored = checkpoints.read(classifier)
             classifier = stored.restore()
-            in_use = getattr(classifier, "weights_in_use", None)
-            self.sources["classifier"] = stored.recipe | ({"weights_in_use": in_use} if in_use else {})
+            self.sources["classifier"] = stored.recipe
+        self._given_weights: str | None = getattr(classifier, "weights_in_use", None)
+        if self._given_weights and "classifier" in self.sources:
+            self.sources["classifier"] |= {"weights_in_use": self._given_weights}
+        self._given = classifier is not None
         if not getattr(classifier, "gives_logits", True):
             raise InputError(f"The classifier is a {type(classifier).__name__}, from pretraining. Fine-tune it first.")
         if isinstance(classifier, Classifier):
@@ -71,7 +75,7 @@ class PCnetPurifier(Method):
     @property
     def weights_in_use(self) -> str | None:
         """Which of its sets of weights the classifier's checkpoint gave, if it had several. Reports state it."""
-        return self.sources.get("classifier", {}).get("weights_in_use")
+        return self._given_weights if self._given else self.sources.get("classifier", {}).get("weights_in_use")
 
     def _keep_given_classifier(self, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
         prefix += "classifier."
@@ -116,11 +120,15 @@ class PCnetPurifier(Method):
         return function(self.purify(images))
 
     def hard_choice(self) -> Choice | None:
-        """Offers the audit a Mixture's choice of component."""
+        """Offers the audit a Mixture's choice of component, or else the classifier's choice."""
         mixture, classifier = self.network, self.classifier
-        if not isinstance(mixture, Mixture) or classifier is None:
+        if classifier is None:
             return None
-        return Choice(lambda x: -mixture.energies(x), lambda x, chosen: classifier(mixture.predict(x, chosen)))
+        if isinstance(mixture, Mixture):
+            return Choice(lambda x: -mixture.energies(x), lambda x, chosen: classifier(mixture.predict(x, chosen)))
+        if (inner := choice_of(classifier)) is None:
+            return None
+        return Choice(partial(self._behind, inner.scores), lambda x, chosen: inner.logits(self.purify(x), chosen))
 
     def on_train_start(self) -> None:
         """Fits a purifier that needs all the images at once. Its epochs then only log their energy."""

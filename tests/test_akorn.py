@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from plain import PlainAKOrN
+from precision import LiveBytes
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
@@ -92,6 +93,18 @@ def test_they_match_in_many_small_blocks_of_reused_memory(n, monkeypatch):
     monkeypatch.setattr(memory, "_SMALLEST", 1)
     for training in (True, False):
         assert_matches_the_plain_twin((3, 9, 14), n, 3, False, 6, training)
+
+
+def test_a_step_keeps_much_less_than_the_plain_one_for_its_gradients(monkeypatch):
+    monkeypatch.setattr(readout, "_WORTH_FUSING", 0)
+    monkeypatch.setattr(memory, "_SMALLEST", 2**62)
+
+    def kept(model):
+        with LiveBytes() as live:
+            _logits = model(torch.rand(64, 3, 16, 16))
+        return sum(live.sizes.values())
+
+    assert kept(force(AKOrN(4), 32)) < 0.65 * kept(PlainAKOrN(4))
 
 
 def test_they_match_compiled_and_laid_out_as_on_a_gpu(monkeypatch):

@@ -1,5 +1,7 @@
 """BatchNorm and ReLU in one pass, for large maps on a CPU, where torch's own take three times as long."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +11,25 @@ from opl.fast.gradients import first_order, wanted
 from opl.fast.pixelwise import maps_like, run
 
 
+@torch.no_grad()
+def _affine(weight: Tensor, bias: Tensor, mean: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
+    scale = weight / deviation
+    return scale, bias - mean * scale
+
+
 def _activate(out: Tensor, x: Tensor, scale: Tensor, shift: Tensor) -> None:
     torch.addcmul(shift, x, scale, out=out).relu_()
 
 
-def _through_relu(result: Tensor, gradient: Tensor, out: Tensor, x: Tensor, mean: Tensor | None) -> Tensor | None:
-    torch.ops.aten.threshold_backward.grad_input(gradient, out, 0, grad_input=result)
+def _activated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    run(_activate, [out := maps_like(x)], [x], scale, shift)
+    return out
+
+
+def _through_relu(
+    result: Tensor, gradient: Tensor, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor | None
+) -> Tensor | None:
+    torch.ops.aten.threshold_backward.grad_input(gradient, torch.addcmul(shift, x, scale), 0, grad_input=result)
     return None if mean is None else torch.stack([result.sum(0), (x - mean).mul_(result).sum(0)])
 
 
@@ -29,18 +44,17 @@ class _Activate(torch.autograd.Function):
     def forward(
         ctx: Any, weight: Tensor, bias: Tensor, x: Tensor, mean: Tensor, deviation: Tensor, of_batch: bool
     ) -> Tensor:
-        scale, out = weight / deviation, maps_like(x)
-        run(_activate, [out], [x], scale, bias - mean * scale)
-        ctx.save_for_backward(x, out, scale, mean, deviation)
+        scale, shift = _affine(weight, bias, mean, deviation)
+        ctx.save_for_backward(x, scale, shift, mean, deviation)
         ctx.of_batch = of_batch
-        return out
+        return _activated(x, scale, shift)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, out, scale, mean, deviation = ctx.saved_tensors
+        x, scale, shift, mean, deviation = ctx.saved_tensors
         by_x, summing = maps_like(x), ctx.of_batch or any(wanted(ctx, 2))
-        sums = run(_through_relu, [by_x], [gradient, out, x], mean if summing else None)
+        sums = run(_through_relu, [by_x], [gradient, x], scale, shift, mean if summing else None)
         by_bias, by_weight = (sums[0], sums[1] / deviation) if summing else (None, None)
         if ctx.of_batch:
             share = scale * (x.shape[1] / x.numel())
@@ -51,12 +65,24 @@ class _Activate(torch.autograd.Function):
         return by_weight, by_bias, by_x, None, None, None
 
 
-def normalised_relu(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
-    """relu(norm(x)), which in training also updates the running statistics."""
+def after_norm_and_relu(function: Callable[[Tensor], Tensor], norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
+    """function(relu(norm(x))). Where its gradient needs that argument, it is computed again and not kept."""
     assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
     mean, variance = norm.running_mean.clone(), norm.running_var
     if norm.training:
         seen = norm.num_batches_tracked.add_(1)
         momentum = 1 / int(seen) if norm.momentum is None else norm.momentum
         mean, variance = torch.batch_norm_update_stats(x.detach(), norm.running_mean, norm.running_var, momentum)
-    return _Activate.apply(norm.weight[...], norm.bias[...], x, mean, (variance + norm.eps).sqrt(), norm.training)
+    deviation = (variance + norm.eps).sqrt()
+    activated = _Activate.apply(norm.weight[...], norm.bias[...], x, mean, deviation, norm.training)
+    # The hooks live as long as the graph, so in the end they must hold no tensor.
+    identity, again = (
+        id(activated),
+        [partial(_activated, x.detach(), *_affine(norm.weight, norm.bias, mean, deviation))],
+    )
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: again[0] if id(tensor) == identity else tensor.detach, lambda restore: restore()
+    ):
+        result = function(activated)
+    again.clear()
+    return result

@@ -17,7 +17,7 @@ from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
 from neurobust.callbacks.subject import subject_of
 from neurobust.data import ImageData
 from neurobust.errors import InputError
-from neurobust.evaluation import Subject, statistics
+from neurobust.evaluation import Subject, identity, statistics
 from neurobust.outputs import new_folder
 from neurobust.settings import at_least, describe, recorded
 from pcdefense import filters
@@ -160,7 +160,12 @@ class Study(Callback):
                 "neurobust_version": version("neurobust"),
                 "purifier": bench.name,
                 "classifier": type(lent.classifier).__name__,
-                "model": {"settings": describe(model), "checkpoint": subject.checkpoint},
+                "model": {
+                    "settings": describe(model),
+                    "checkpoint": subject.checkpoint,
+                    "classifier_weights": identity.digest(lent.classifier),
+                    "weights_in_use": model.weights_in_use,
+                },
                 "data": {"name": subject.data, "split": subject.split, "images": len(whole.labels)},
                 "settings": describe(self)["init_args"],
                 "threat": str(self.threat),

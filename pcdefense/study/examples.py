@@ -118,7 +118,9 @@ class Bench:
 
         def make(rows: Tensor) -> Tensor:
             images, _ = context.take(origins[rows])
-            return attack.nearest(context.target, images, aims[rows].to(images.device), aimed=True)[0]
+            found, distance = attack.nearest(context.target, images, aims[rows].to(images.device), aimed=True)
+            # An error that falls short of the margin is easier to restore, so it is no example of a confident one.
+            return found.where(distance.isfinite().view(-1, 1, 1, 1), images) if attack.confidence else found
 
         return self._examples(name, group, origins, aims, make)
 
