@@ -134,9 +134,10 @@ class Robustness(Callback):
             return
         earlier, self.report = self.report, self._evaluate(trainer, pl_module, self._seen)
         self._seen = None
-        pl_module.log(f"{stage}/robust_accuracy", self.report.robust_accuracy, logger=False, rank_zero_only=True)
+        headline = {} if self.attacks == {} else {f"{stage}/robust_accuracy": self.report.robust_accuracy}
+        pl_module.log_dict(headline, logger=False, rank_zero_only=True)
         curves = {
-            f"{stage}/robust_accuracy": self.report.robust_accuracy,
+            **headline,
             "robustness/clean_accuracy": self.report.clean_accuracy,
             "robustness/gradient_agreement": self.report.record["probe"]["agreement"],
             "robustness/masking_warnings": len(self.report.warnings),

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from neurobust.gradients import first_order
 
 _MANY_NODES = 8192
 
@@ -189,7 +190,7 @@ class _Steps(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, values: Tensor, errors: Tensor) -> tuple[Tensor | None, ...]:
         (chain, phase, shares), tape = ctx.settings, ctx.saved_tensors
         nodes, h = _Nodes(values, errors, chain, phase), phase.h

@@ -150,7 +150,6 @@ class Mixture(FittedPurifier):
         with torch.autocast(pixels.device.type, enabled=False):
             distances = pixels.square().sum(1, keepdim=True) + of.means.square().sum(1) - 2 * pixels @ of.means.T
             latents = torch.addmm(-of.offsets.flatten(), pixels, of.directions.flatten(0, 1).T)
-            explained = (latents.square().unflatten(1, of.offsets.shape) * _gains(of.variances, self.prior_weight)).sum(
-                2
-            )
+            gains = _gains(of.variances, self.prior_weight)
+            explained = (latents.square().unflatten(1, gains.shape) * gains).sum(2)
         return (distances - explained) / 2

@@ -113,3 +113,9 @@ def test_a_pcnet_learns_real_digits_and_leaves_its_classifier_alone(cnn, digits,
     assert (loaded.network(images).argmax(1) == labels).float().mean() > 0.65
     assert (loaded(images).argmax(1) == labels).float().mean() > 0.88
     assert_close(loaded(images), cnn(loaded.purify(images)))
+
+
+def test_second_derivatives_are_refused():
+    images = torch.rand(2, 2, 3, 4, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(PCnet((2, 3, 4), 3, (7, 5)).purify(images).sum(), images, create_graph=True)

@@ -106,6 +106,7 @@ def test_the_presets_for_an_akorn_draw_it_and_average_its_draws(fit, cli):
     few = ["--robustness.images", 2, "--robustness.draws", 2]
     folder = cli("validate", "--ckpt_path", checkpoint, *stacked(ON_AKORN), "--robustness.attacks", "{}", *few)
     assert (record_of(folder)["model"]["averaged_draws"], record_of(folder)["attacks"]) == (8, [])
+    assert "val/robust_accuracy" not in EventAccumulator(str(folder)).Reload().Tags()["scalars"]
     assert {path.stem for path in folder.glob("dynamics/*.png")} == {"phases", "energy", "divergence"}
     assert json.loads((folder / "dynamics" / "dynamics.json").read_text())["images"] == 8
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.caching import WeightCache, constants_on
+from neurobust.gradients import first_order, wanted
 from opl.fast import costs, memory, planes
-from opl.fast.gradients import first_order, wanted
 from opl.fast.schemes import Scheme, Tiling, schemes
 
 

@@ -13,7 +13,7 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(backward)
     def guarded(*arguments: Any) -> Any:
         if torch.is_grad_enabled():
-            raise NotImplementedError("AKOrN has no second derivatives. Take its gradient without create_graph.")
+            raise NotImplementedError("This model has no second derivatives. Take its gradient without create_graph.")
         return backward(*arguments)
 
     return guarded
