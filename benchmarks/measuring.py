@@ -34,7 +34,8 @@ def compare(rivals: Mapping[str, Callable[[], Job]], device: torch.device, patie
     jobs, peaks, times = {}, {}, {}
     for name, build in rivals.items():
         memory._claimed.clear()  # a new pool, so that no job gets pages that an earlier one has paid for
-        _pool, before = memory.claim(), _reset_peak(device)
+        _pool = memory.claim()
+        before = _reset_peak(device)
         jobs[name] = build()
         times[name] = [_seconds(jobs[name], device)]
         warming = device.type == "cuda" and (name != "plain" or times[name][0] < 30)

@@ -75,14 +75,13 @@ def after_norm_and_relu(function: Callable[[Tensor], Tensor], norm: nn.BatchNorm
         mean, variance = torch.batch_norm_update_stats(x.detach(), norm.running_mean, norm.running_var, momentum)
     deviation = (variance + norm.eps).sqrt()
     activated = _Activate.apply(norm.weight[...], norm.bias[...], x, mean, deviation, norm.training)
-    # The hooks live as long as the graph, so in the end they must hold no tensor.
-    identity, again = (
-        id(activated),
-        [partial(_activated, x.detach(), *_affine(norm.weight, norm.bias, mean, deviation))],
-    )
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: again[0] if id(tensor) == identity else tensor.detach, lambda restore: restore()
-    ):
+    # `pack` lives as long as the graph, so in the end it must hold no tensor.
+    recipes = {id(activated): partial(_activated, x.detach(), *_affine(norm.weight, norm.bias, mean, deviation))}
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        return recipes.get(id(tensor), tensor.detach().detach)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore()):
         result = function(activated)
-    again.clear()
+    recipes.clear()
     return result
