@@ -52,7 +52,7 @@ def phases(dynamics: Dynamics, index: int = 0) -> Any:
         row[1].set_ylabel(f"layer {layer + 1}")
         for step, name, colour in ((0, "on entry", _COLOURS[2]), (-1, "last step", _COLOURS[0])):
             values = angles[step].flatten().numpy()
-            row[-1].hist(values, 36, (-math.pi, math.pi), histtype="step", color=colour, label=name)
+            row[-1].hist(values, bins=36, range=(-math.pi, math.pi), histtype="step", color=colour, label=name)
         row[-1].set(yticks=[], xticks=[-math.pi, 0, math.pi], xticklabels=[r"$-\pi$", "0", r"$\pi$"])
     grid[0, -1].set_title("phases of all pairs")
     grid[0, -1].legend(fontsize="small", loc="lower center", ncols=2, columnspacing=0.8, handlelength=1)

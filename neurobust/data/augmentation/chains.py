@@ -1,6 +1,7 @@
 """Send each image of a batch through its own sequence of operations."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -24,10 +25,12 @@ def apply_chains_(images: Tensor, chains: Chains, operations: Sequence[Operation
     choices = chains.choices.T
     options = torch.arange(SKIP, len(operations), device=choices.device)
     counts = (choices[..., None] == options).sum(1).tolist()  # the only wait for the device
-    for order, sizes, amounts in zip(choices.argsort(dim=1), counts, chains.amounts.T, strict=True):
-        _skipped, *groups = order.split(sizes)
-        for operation, group in zip(operations, groups, strict=True):
-            if len(group):
-                changed = operation(images.index_select(0, group), amounts[group].view(-1, 1, 1, 1))
-                images.index_copy_(0, group, changed)
+    orders, amounts = choices.argsort(dim=1), chains.amounts.T[..., None, None, None]
+    for step, sizes in enumerate(counts):
+        for operation, (start, stop) in zip(operations, pairwise(accumulate(sizes)), strict=True):
+            if stop - start == len(images) > 0:
+                images.copy_(operation(images, amounts[step]))
+            elif stop > start:
+                group = orders[step, start:stop]
+                images.index_copy_(0, group, operation(images.index_select(0, group), amounts[step, group]))
     return images
