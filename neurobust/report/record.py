@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from torch import Tensor
 
-from neurobust.errors import InputError
 from neurobust.outputs import replacing
 from neurobust.report import page, tables
 from neurobust.report.grouping import grouped
+from neurobust.report.reading import read_record
 
 FORMAT_VERSION = 1
 
@@ -78,15 +77,9 @@ class Report:
     @classmethod
     def load(cls, path: str | Path) -> "Report":
         """Reads a `report.json`, or the one in a folder. The images stay in `adversarial.npz`."""
-        path = Path(path).expanduser()
-        path = path / "report.json" if path.is_dir() else path
-        try:
-            record = json.loads(path.read_bytes())
-            if record["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{path} has report format {record['format_version']}. Upgrade neurobust to read it.")
-            page.render([record]), tables.comparison(grouped([record]))  # both fail on a missing or mistyped field
-        except InputError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, TemplateError) as error:
-            raise InputError(f"{path} is not a whole neurobust report: {type(error).__name__}: {error}") from error
-        return cls(record)
+
+        def use(record: dict[str, Any]) -> None:
+            page.render([record])
+            tables.comparison(grouped([record]))
+
+        return cls(read_record(path, "neurobust report", FORMAT_VERSION, use))

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, TemplateError
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from neurobust.errors import InputError
 from neurobust.outputs import replacing
+from neurobust.report.reading import read_record
 from neurobust.report.tables import as_text
 from pcdefense.study import tables
 
@@ -57,15 +57,4 @@ class StudyReport:
     @classmethod
     def load(cls, path: str | Path) -> "StudyReport":
         """Reads a `study.json`, or the one in a folder."""
-        path = Path(path).expanduser()
-        path = path / "study.json" if path.is_dir() else path
-        try:
-            record = json.loads(path.read_bytes())
-            if record["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{path} has study format {record['format_version']}. Upgrade neurobust to read it.")
-            _render(record)  # fails on a missing or mistyped field
-        except InputError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, TemplateError) as error:
-            raise InputError(f"{path} is not a whole study: {type(error).__name__}: {error}") from error
-        return cls(record)
+        return cls(read_record(path, "study", FORMAT_VERSION, _render))
