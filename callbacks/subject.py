@@ -4,13 +4,14 @@ from lightning.pytorch import LightningModule, Trainer
 
 from neurobust.data import ImageData
 from neurobust.evaluation import Subject
+from neurobust.metering import without_costs
 from neurobust.settings import describe
 
 
 def subject_of(
     trainer: Trainer, model: LightningModule, data: ImageData | None, split: str | None, name: str | None
 ) -> Subject:
-    history = getattr(model, "history", None)
+    history = without_costs(getattr(model, "history", None))
     return Subject(
         name,
         data="unnamed" if data is None else data.title,
@@ -20,4 +21,5 @@ def subject_of(
         # Flags may have changed the network since, as `draws` does.
         training=history and {**history, "network": describe(getattr(model, "network", None))},
         training_seed=getattr(model, "training_seed", None),
+        training_cost=getattr(model, "training_cost", None),
     )

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from neurobust.errors import InputError
+from neurobust.metering import COST
 from neurobust.settings import class_path, describe, is_describable, record
 
 FORMAT_VERSION = 1
@@ -36,8 +37,8 @@ class Checkpoint:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """How the weights were trained, apart from the seed and the paths of files."""
-        run = {name: self.run[name] for name in ("trainer", "sources")}
+        """How the weights were trained and at what cost, apart from the seed and the paths of files."""
+        run = {name: self.run.get(name) for name in ("trainer", "sources", COST)}
         return _without_paths({"model": self.model, "data": self.data, **run})
 
     def weights_under(self, prefix: str) -> dict[str, torch.Tensor]:

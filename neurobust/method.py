@@ -17,6 +17,7 @@ from neurobust import checkpoints, resuming
 from neurobust.attacks.isolation import derive_seed
 from neurobust.data import ImageData
 from neurobust.errors import InputError
+from neurobust.metering import COST, Meter, with_sources
 from neurobust.settings import arguments_of
 
 
@@ -41,6 +42,16 @@ class Method(LightningModule):
         self.history: dict[str, Any] | None = None
         self.training_seed: int | None = None
         self._resumed_at = 0
+        self._meter: Meter | None = Meter()  # None after a checkpoint that does not say what it cost
+
+    @property
+    def training_cost(self) -> dict[str, Any] | None:
+        """The `images`, `seconds` and `cpu_seconds` of training so far, and those of its `sources`, if known."""
+        return with_sources(self._own_cost(), self.sources)
+
+    def _own_cost(self) -> dict[str, Any] | None:
+        cost = self._meter and self._meter.reading()
+        return cost if cost and cost["images"] else None
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -73,6 +84,26 @@ class Method(LightningModule):
 
     def start_fresh(self) -> None:
         """Reads starting weights from elsewhere, unless the module already has its own."""
+
+    def on_train_start(self) -> None:
+        if self._meter:
+            self._meter.start()
+
+    def on_train_batch_start(self, batch: Sequence[Tensor], index: int) -> None:
+        if self._meter:
+            self._meter.count(len(batch[0]) * self.trainer.world_size)
+
+    def on_validation_start(self) -> None:
+        if self._meter:
+            self._meter.stop()
+
+    def on_validation_end(self) -> None:
+        if self._meter and self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.sanity_checking:
+            self._meter.start()
+
+    def on_train_end(self) -> None:
+        if self._meter:
+            self._meter.stop()
 
     def total_steps(self, needed_by: str) -> float:
         """The optimiser steps of the whole fit."""
@@ -127,7 +158,7 @@ class Method(LightningModule):
         data, seed = self._data(), os.environ.get("PL_GLOBAL_SEED")  # where seed_everything leaves it
         facts = data and resuming.facts_about(data)
         run = {"trainer": trainer, "seed": seed and int(seed), "data": facts, "sources": self.sources}
-        checkpoints.stamp(checkpoint, self, data, run)
+        checkpoints.stamp(checkpoint, self, data, run | {COST: self._own_cost()})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoints.parse(checkpoint, self.trainer.ckpt_path or "The checkpoint")
@@ -135,6 +166,7 @@ class Method(LightningModule):
         self.check_checkpoint(stored, self._data(), fitting)
         self.sources = {**stored.run["sources"], **self.sources}
         self.history, self.training_seed = {**stored.recipe, "sources": self.sources}, stored.run["seed"]
+        self._meter = Meter(stored.run[COST]) if stored.run.get(COST) else None
         if fitting:
             resuming.apply_settings(checkpoint, stored, arguments_of(self))
             self._resumed_at = checkpoint["global_step"]

@@ -132,6 +132,7 @@ class PCnetPurifier(Method):
 
     def on_train_start(self) -> None:
         """Fits a purifier that needs all the images at once. Its epochs then only log their energy."""
+        super().on_train_start()
         if not isinstance(self.network, FittedPurifier):
             return
         loader = self.trainer.train_dataloader

@@ -21,7 +21,7 @@ LAYERS = [
     "evaluation",
     "attacks state_dicts",
     "report data networks checkpoints",
-    "assets averaging caching gradients images notices optimizers outputs settings",
+    "assets averaging caching gradients images metering notices optimizers outputs settings",
     "errors lazy",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}

@@ -32,6 +32,7 @@ class Subject:
         checkpoint: Where the weights came from.
         training: How they were trained, apart from the seed.
         training_seed: That seed.
+        training_cost: The `images`, `seconds` and `cpu_seconds` of that training, and those of its `sources`.
     """
 
     name: str | None = None
@@ -41,6 +42,7 @@ class Subject:
     checkpoint: str | None = None
     training: Mapping[str, Any] | None = None
     training_seed: int | None = None
+    training_cost: Mapping[str, Any] | None = None
 
 
 def evaluate(
@@ -135,6 +137,7 @@ def evaluate(
                 "settings": describe(model),
                 "checkpoint": subject.checkpoint,
                 "training_seed": subject.training_seed,
+                "training_cost": subject.training_cost,
                 "weights": identity.digest(target.model),
                 "weights_in_use": _weights_in_use(model),
                 "random": target.random,
