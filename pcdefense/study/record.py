@@ -1,15 +1,12 @@
 """The result of one study, and its page."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
-
 from neurobust.outputs import replacing
+from neurobust.report import page
 from neurobust.report.reading import read_record
 from neurobust.report.tables import as_text
 from pcdefense.study import tables
@@ -18,14 +15,7 @@ FORMAT_VERSION = 1
 
 
 def _render(record: dict[str, Any]) -> str:
-    """The page shares its style and its tables with the evaluator's."""
-    loader = ChoiceLoader([PackageLoader("pcdefense.study", "."), PackageLoader("neurobust.report", ".")])
-    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters.update(percent="{:.1%}".format, count="{:,}".format)
-    (style,) = re.findall("<style>(.*?)</style>", loader.get_source(environment, "page.html")[0], re.DOTALL)
-    settings = {key: record[key] for key in ("settings", "model", "neurobust_version")}
-    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    return environment.get_template("study.html").render(r=record, tables=tables, style=style, settings=text)
+    return page.template("pcdefense.study", "study.html").render(r=record, tables=tables)
 
 
 @dataclass(repr=False, eq=False)
