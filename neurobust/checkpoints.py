@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from neurobust.assets import bundled
 from neurobust.errors import InputError
 from neurobust.metering import COST
 from neurobust.settings import class_path, describe, is_describable, record
@@ -108,11 +109,21 @@ def stamp(checkpoint: dict[str, Any], model: nn.Module, data: object | None, run
     checkpoint[_KEY] = describe({"format_version": FORMAT_VERSION, "model": model, "data": data, "run": run})
 
 
+def locate(name: str | Path) -> Path:
+    """The file of that name, or if there is none, the bundled checkpoint."""
+    path, known = Path(name).expanduser(), bundled()
+    if path.is_file():
+        return path
+    if str(name) in known:
+        return known[str(name)]
+    if inside := sorted(path.glob("*.ckpt")):
+        raise InputError(f"{path} is a folder. Name a checkpoint in it: {', '.join(file.name for file in inside)}.")
+    raise InputError(f"There is no checkpoint file at {path}. The bundled models are: {', '.join(known)}.")
+
+
 def read_tensors(path: str | Path) -> dict[str, Any]:
     """Reads a dict saved by `torch.save`, with the safe loader."""
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise InputError(f"There is no checkpoint file at {path}.")
+    path = locate(path)
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in the zip reader, the unpickler or beyond
@@ -158,7 +169,7 @@ def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any
     """Opens a checkpoint as a model in eval mode that maps NCHW images in [0, 1] to logits.
 
     Args:
-        path: The checkpoint file.
+        path: The checkpoint file, or the name of a bundled model, such as `cnn-mnist`.
         trust: Classes of your own, or their dotted names, that the checkpoint may instantiate.
         replacements: Constructor arguments to use instead of the stored ones, such as `network=MyNet()`.
     """

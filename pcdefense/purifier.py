@@ -27,8 +27,8 @@ class PCnetPurifier(Method):
     """Trains a purifier, and classifies images after it has cleaned them.
 
     Args:
-        classifier: A checkpoint, or a module with its weights. It is never trained, and wins over one stored in a
-            checkpoint of this purifier. With none, a PCnet or a Mixture classifies by itself.
+        classifier: A checkpoint, a bundled model's name, or a module with its weights. It is never trained, and wins
+            over one stored in a checkpoint of this purifier. With none, a PCnet or a Mixture classifies by itself.
         network: The purifier: a PCnet, a Mixture, a SparseCoder or a filter. The default is the paper's for MNIST.
         learning_rate: Adam's step size along a PCnet's local rule.
         stored_classifier: Set by checkpoints: the architecture that receives the classifier's stored weights.

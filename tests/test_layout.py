@@ -17,7 +17,7 @@ LAYERS = [
     "opl pcdefense",
     "callbacks configs classifier",
     "method",
-    "resuming",
+    "resuming storage",
     "evaluation",
     "attacks state_dicts",
     "report data networks checkpoints",

@@ -1,5 +1,11 @@
-"""Files that ship with the package. README.md beside them gives their credits."""
+"""Files that ship with the package. README.md beside them describes them, and gives their credits."""
 
 from pathlib import Path
 
-MNIST_SAMPLE = Path(__file__).with_name("mnist-sample.npz")
+FOLDER = Path(__file__).parent
+MNIST_SAMPLE = FOLDER / "mnist-sample.npz"
+
+
+def bundled() -> dict[str, Path]:
+    """The trained models' checkpoints, by name."""
+    return {path.stem: path for path in sorted(FOLDER.glob("*.ckpt"))}

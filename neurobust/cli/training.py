@@ -11,6 +11,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
@@ -29,6 +30,7 @@ from neurobust.errors import InputError
 from neurobust.method import Method
 from neurobust.notices import quiet_lightning
 from neurobust.settings import record
+from neurobust.storage import SafeCheckpointIO
 
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
@@ -121,6 +123,8 @@ class _CLI(LightningCLI):
     def _prepare_run(self, command: str, built: Namespace) -> None:
         with RunFolder(command, built, self.model, self.datamodule) as folder:
             self.trainer = self._instantiate_trainer({**built.trainer, **folder.trainer_settings}, folder.callbacks)
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a plugin of the user's stays
+            self.trainer.strategy.checkpoint_io = SafeCheckpointIO()
 
     def _check_model(self) -> None:
         self.model.check_fits(self.datamodule)
