@@ -1,17 +1,22 @@
 import csv
+import io
 import json
 import re
 from html.parser import HTMLParser
 
 import pytest
 import torch
+from markdown_it import MarkdownIt
 from miniature import Linear
+from records import MARKUP, edits
 
 from neurobust import InputError, Report, evaluate
 from neurobust.evaluation import Subject
-from neurobust.report import Comparison
+from neurobust.report import Comparison, tables
 
 NASTY = "=1+1 <b>bold</b> | & _x_ \\input{y} 5%"
+PRETRAINING = {"images": 6400, "seconds": 7200.0, "cpu_seconds": 14000.4, "sources": {}}
+COST = {"images": 12800, "seconds": 1.26, "cpu_seconds": 2.5, "sources": {"pretraining": PRETRAINING, "other": None}}
 
 
 def run(seed=0, name="linear", eps=0.02, **settings):
@@ -84,6 +89,9 @@ def test_unnamed_models_with_other_weights_are_not_taken_for_seeds():
     ("edit", "message"),
     [
         (lambda text: text[:100], "not a whole neurobust report"),
+        (lambda text: "", "not a whole neurobust report"),
+        (lambda text: '[{"tests": 3}]', "not a whole neurobust report"),
+        (lambda text: "[" * 100_000, "not a whole neurobust report"),
         (lambda text: text.replace('"per_class"', '"other"'), "not a whole neurobust report"),
         (lambda text: json.dumps({**json.loads(text), "format_version": 2}), "Upgrade"),
     ],
@@ -108,3 +116,66 @@ def test_details_average_each_attack_and_each_level_of_noise_over_seeds(tmp_path
     page = Page(comparison.save(tmp_path))
     assert "Accuracy under Gaussian noise" in page.text and "bold" not in page.text
     assert f"'{NASTY} [1],'{NASTY},2," in (tmp_path / "details.csv").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_saved_by_a_windows_editor_opens(encoding, tmp_path):
+    record = run(name="modèle").record
+    text = json.dumps(record, indent=1, ensure_ascii=False)
+    (tmp_path / "report.json").write_text(text, encoding=encoding, newline="\r\n")
+    assert Report.load(tmp_path).record == record
+
+
+def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path):
+    report = run(eps_sweep=[0.01], steps_sweep=[1], noise_sweep=[0.1])
+    report.warnings.append("A warning.")
+    report.corruptions = [{"kind": "fog", "severity": 1, "images": 4, "accuracy": {"value": 0.5}}]
+    report.record["attacks"][0]["logged_accuracy"] = 0.2
+    report.record["model"]["training_cost"] = COST
+    path, shown = tmp_path / "edited.json", set()
+    for field, text in edits(report.record, [MARKUP, float("nan"), 10**400]):
+        path.write_text(text)
+        try:
+            edited = Report.load(path)
+        except InputError as error:
+            assert str(path) in str(error)
+            continue
+        comparison = Comparison([edited, Report({**edited.record, "seed": -1})])
+        page = comparison.save(tmp_path).read_text(encoding="utf-8")
+        assert "<x-" not in page and MARKUP[:2] not in page and "\x1b" not in f"{edited}{comparison}", field
+        shown |= {field} if "&lt;x-" in page else set()
+    assert {("gallery", 0, "clean"), ("per_class", 0, "name"), ("warnings", 0), ("seed",)} <= shown
+
+
+def test_a_name_from_a_file_system_that_is_not_utf_8_is_saved(tmp_path):
+    report = run(name=b"caf\xe9".decode(errors="surrogateescape"))
+    assert "caf?" in Page(report.save(tmp_path)).text
+    assert "caf?" in Page(Comparison([report]).save(tmp_path)).text
+    assert repr(report).encode().startswith(b"caf ,")
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("@a", "'@a"),
+        ("\x01=1+1", "' =1+1"),
+        ("\uff1d1+1", "'\uff1d1+1"),
+        ('a;"=1+1', "a;'\"=1+1"),
+        ("a\n-1", "a -1"),
+        ("ResNet-18; small", "ResNet-18; small"),
+    ],
+)
+def test_no_csv_cell_starts_a_formula(name, cell):
+    assert list(csv.reader(io.StringIO(tables.as_csv([{"model": name}])))) == [["model"], [cell]]
+
+
+@pytest.mark.parametrize("name", [NASTY, "![a](b) `c` ~~d~~ &amp; $e$ \\", "www.example.org"])
+def test_markdown_renders_a_name_as_it_is(name):
+    text = tables.as_markdown([{"model": name}])
+    _, cell = (token for token in MarkdownIt().enable(["table", "strikethrough"]).parse(text) if token.type == "inline")
+    assert [(part.type, part.content) for part in cell.children] == [("text", name)]
+    assert "www." not in text  # GitHub would link it
+
+
+def test_latex_forms_no_ligature_from_a_name():
+    assert r"-{}-fit a-{}-{}-b !\textasciigrave{} \\" in tables.as_latex([{"settings": "--fit a---b !`"}])

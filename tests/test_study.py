@@ -5,12 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 from miniature import Linear
+from records import MARKUP, edits
 
 from neurobust import InputError
 from neurobust.evaluation import Subject
 from pcdefense import Mixture, PCnetPurifier, Purifier, Study, StudyReport
 from pcdefense.study.counts import categories
 
+FORMAT_1 = Path(__file__).parent / "fixtures" / "study-format-1.json"
 FEW = {"confident_images": 2, "adaptive_images": 2, "effort": 0.01}
 
 
@@ -112,6 +114,32 @@ def test_a_newer_or_damaged_record_is_named(change, message, known, tmp_path):
         StudyReport.load(tmp_path)
 
 
+def test_a_truncated_study_is_named_and_one_from_a_windows_editor_opens(known, tmp_path):
+    path, text = tmp_path / "study.json", json.dumps(known[0].record, indent=1)
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert StudyReport.load(tmp_path).record == known[0].record
+    path.write_text(text[:-1])
+    with pytest.raises(InputError, match=r"study\.json is not a whole study"):
+        StudyReport.load(tmp_path)
+
+
+def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path):
+    record = json.loads(FORMAT_1.read_text())
+    record["examples"] = record["examples"][:1]
+    path, shown = tmp_path / "edited.json", set()
+    for field, text in edits(record, [MARKUP, 0]):
+        path.write_text(text)
+        try:
+            edited = StudyReport.load(path)
+        except InputError as error:
+            assert str(path) in str(error)
+            continue
+        page = edited.save(tmp_path).read_text(encoding="utf-8")
+        assert "<x-" not in page and MARKUP[:2] not in page and "\x1b" not in repr(edited), field
+        shown |= {field} if "&lt;x-" in page else set()
+    assert {("examples", 0, "panels", 0, "image"), ("attacks", 0, "per_class", 0, "name"), ("classifier",)} <= shown
+
+
 def test_one_seed_gives_one_study_also_of_a_random_classifier():
     images, labels = torch.rand(6, 1, 6, 6), torch.arange(6) % 2
     mixture = Mixture((1, 6, 6), 2, 1, 1)
@@ -137,7 +165,7 @@ def test_a_purifier_with_no_classes_of_its_own_is_studied_on_all_images(fit, cli
 
 
 def test_a_format_1_study_still_opens(tmp_path):
-    report = StudyReport.load(Path(__file__).parent / "fixtures" / "study-format-1.json")
+    report = StudyReport.load(FORMAT_1)
     assert "It restores <strong>100.0%</strong>" in report.save(tmp_path).read_text(encoding="utf-8")
 
 

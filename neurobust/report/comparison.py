@@ -2,19 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from neurobust.errors import InputError
 from neurobust.outputs import replacing
 from neurobust.report import page, tables
 from neurobust.report.grouping import grouped
 from neurobust.report.record import Report
-
-
-def _mean_noise(runs: Sequence[tables.Record]) -> list[tuple[float, float]]:
-    """Each level of noise, with the runs' mean accuracy at it."""
-    levels = zip(*(run["curves"].get("noise", ()) for run in runs), strict=True)
-    return [(points[0]["at"], fmean(point["accuracy"]["value"] for point in points)) for points in levels]
 
 
 class Comparison:
@@ -32,7 +25,8 @@ class Comparison:
         titles = [str(row["model"]) for row in self.rows]
         self.titles = [title for title, runs in zip(titles, groups, strict=True) for _ in runs]
         self.details = tables.details(groups, titles)
-        self.noise = {title: curve for title, runs in zip(titles, groups, strict=True) if (curve := _mean_noise(runs))}
+        curves = zip(titles, map(tables.mean_noise, groups), strict=True)
+        self.noise = {title: curve for title, curve in curves if curve}
 
     @classmethod
     def find(cls, paths: Iterable[str | Path]) -> "Comparison":

@@ -10,8 +10,7 @@ from neurobust.report import tables
 
 
 @cache
-def template(package: str, name: str) -> Template:
-    """A page of that package. It may extend `base.html` and import the macros beside it, and escapes every value."""
+def _template(package: str, name: str) -> Template:
     loader = ChoiceLoader([PackageLoader(package, "."), PackageLoader("neurobust.report", ".")])
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters.update(
@@ -24,6 +23,12 @@ def template(package: str, name: str) -> Template:
     return environment.get_template(name)
 
 
+def fill(package: str, name: str, **values: object) -> str:
+    """A template of that package, with every value escaped. It may extend `base.html` and use the macros beside it."""
+    text = _template(package, name).render(values)
+    return text.encode(errors="replace").decode()  # a name may hold bytes of a file name that are not UTF-8
+
+
 def render(
     records: Sequence[tables.Record],
     rows: Sequence[tables.Row] = (),
@@ -33,5 +38,6 @@ def render(
 ) -> str:
     """A section for each record, after the comparison if there is one: its tables, and each model's noise curve."""
     titles = titles or [record["name"] for record in records]
-    page = template("neurobust.report", "page.html")
-    return page.render(records=records, rows=rows, titles=titles, details=details, noise=noise)
+    return fill(
+        "neurobust.report", "page.html", records=records, rows=rows, titles=titles, details=details, noise=noise
+    )

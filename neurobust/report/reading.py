@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from neurobust.errors import InputError
 
 
@@ -22,6 +20,6 @@ def read_record(path: str | Path, title: str, newest: int, use: Callable[[dict[s
         use(record)
     except InputError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, TemplateError) as error:
+    except Exception as error:  # a bad field fails in whatever arithmetic, formatting or template meets it
         raise InputError(f"{path} is not a whole {title}: {type(error).__name__}: {error}") from error
     return record

@@ -79,7 +79,11 @@ class Report:
         """Reads a `report.json`, or the one in a folder. The images stay in `adversarial.npz`."""
 
         def use(record: dict[str, Any]) -> None:
-            page.render([record])
-            tables.comparison(grouped([record]))
+            """Makes all that is ever made of a record, with itself as a second seed."""
+            runs = 2 * grouped([record])[0]
+            rows, details = tables.comparison([runs]), tables.details([runs], [""])
+            noise = tables.mean_noise(runs)
+            page.render([record], rows, details=details, noise={"": noise} if noise else None)
+            tables.summary(record)
 
         return cls(read_record(path, "neurobust report", FORMAT_VERSION, use))

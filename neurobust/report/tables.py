@@ -15,7 +15,11 @@ Record = Mapping[str, Any]
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
-_LATEX |= {char: "\\" + char for char in "&%$#_{}"}
+_LATEX |= {"`": r"\textasciigrave{}"} | {char: "\\" + char for char in "&%$#_{}"}
+# Control characters, line separators, overrides of the writing direction, and bytes of a file name that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+")
+# Where a spreadsheet would start a formula, full-width signs included. In many locales it splits cells at semicolons.
+_FORMULA = re.compile(r"(?:^|(?<=;))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
 class Spread(NamedTuple):
@@ -61,7 +65,7 @@ def comparison(groups: Sequence[Sequence[Record]]) -> list[Row]:
         logged = [figure for run in runs if (figure := logged_accuracy(run)) is not None]
         rows.append(
             {
-                "model": first["name"],
+                "model": str(first["name"]),
                 "weights": first["model"].get("weights_in_use"),
                 "draws averaged": draws if (draws := first["model"]["averaged_draws"]) > 1 else None,
                 "data": f"{first['data']['name']}, {first['data']['split']}",
@@ -114,10 +118,19 @@ def details(groups: Sequence[Sequence[Record]], titles: Sequence[str]) -> list[R
     return rows
 
 
+def mean_noise(runs: Sequence[Record]) -> list[tuple[float, float]]:
+    """Each level of noise, with the runs' mean accuracy at it."""
+    levels = zip(*(run["curves"].get("noise", ()) for run in runs), strict=True)
+    return [(points[0]["at"], statistics.fmean(point["accuracy"]["value"] for point in points)) for points in levels]
+
+
+def _one_line(value: object) -> str:
+    return "" if value is None else _UNPRINTABLE.sub(" ", str(value))
+
+
 def _cells(rows: Sequence[Row]) -> list[list[str]]:
-    """The header and the rows as text on one line, without control characters."""
-    lines = [list(rows[0]), *(row.values() for row in rows)]
-    return [[re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", "" if v is None else str(v)) for v in line] for line in lines]
+    """The header and the rows as text."""
+    return [[_one_line(value) for value in line] for line in (rows[0], *(row.values() for row in rows))]
 
 
 def as_text(rows: Sequence[Row]) -> str:
@@ -127,13 +140,16 @@ def as_text(rows: Sequence[Row]) -> str:
 
 
 def as_markdown(rows: Sequence[Row]) -> str:
-    cells = [[re.sub(r"[\\`*_\[\]<>|&~$!:@]", r"\\\g<0>", cell) for cell in line] for line in _cells(rows)]
+    cells = [[re.sub(r"[\\`*_\[\]<>|&~$!:@]|(?<=www)\.", r"\\\g<0>", cell) for cell in line] for line in _cells(rows)]
     cells.insert(1, ["---"] * len(cells[0]))
     return "".join(f"| {' | '.join(line)} |\n" for line in cells)
 
 
 def as_latex(rows: Sequence[Row]) -> str:
-    lines = [" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in line) + r" \\" for line in _cells(rows)]
+    def escaped(cell: str) -> str:
+        return re.sub("-(?=-)", "-{}", cell.translate(str.maketrans(_LATEX)))  # two hyphens would become a dash
+
+    lines = [" & ".join(map(escaped, line)) + r" \\" for line in _cells(rows)]
     start = r"\begin{tabular}{" + "l" * len(rows[0]) + "}"
     return "\n".join([start, r"\hline", lines[0], r"\hline", *lines[1:], r"\hline", r"\end{tabular}", ""])
 
@@ -147,7 +163,7 @@ def as_csv(rows: Sequence[Row]) -> str:
             if key.endswith("%"):
                 cells[key], cells[f"{key} deviation"] = value if isinstance(value, Spread) else (None, None)
             else:
-                cells[key] = re.sub(r"^(?=\s*[=+\-@])", "'", value) if isinstance(value, str) else value
+                cells[key] = _FORMULA.sub("'", _one_line(value)) if isinstance(value, str) else value
         flat.append(cells)
     file = io.StringIO()
     csv.writer(file).writerows(_cells(flat))
@@ -179,4 +195,5 @@ def summary(record: Record) -> str:
     if weights := record["model"].get("weights_in_use"):
         lines.append(("weights", weights))
     table = as_text([{title: name, f"{data['images']} images, {data['split']}": figure} for name, figure in lines])
-    return "\n\n".join([table, *(textwrap.fill(f"WARNING: {warning}", 100) for warning in record["warnings"])])
+    warnings = [textwrap.fill(f"WARNING: {_one_line(warning)}", 100) for warning in record["warnings"]]
+    return "\n\n".join([table, *warnings])

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 def _render(record: dict[str, Any]) -> str:
-    return page.template("pcdefense.study", "study.html").render(r=record, tables=tables)
+    return page.fill("pcdefense.study", "study.html", r=record, tables=tables)
 
 
 @dataclass(repr=False, eq=False)
@@ -47,4 +47,4 @@ class StudyReport:
     @classmethod
     def load(cls, path: str | Path) -> "StudyReport":
         """Reads a `study.json`, or the one in a folder."""
-        return cls(read_record(path, "study", FORMAT_VERSION, _render))
+        return cls(read_record(path, "study", FORMAT_VERSION, lambda record: (_render(record), repr(cls(record)))))
