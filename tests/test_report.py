@@ -81,6 +81,23 @@ def test_seeds_share_a_row_and_other_settings_do_not(cli, tmp_path):
     assert NASTY in Page(folder / "report.html").text
 
 
+def test_the_page_states_the_cost_of_each_stage_of_training_if_it_is_known(tmp_path):
+    report = run()
+    assert "Cost of training" not in Page(report.save(tmp_path)).text
+    report.record["model"]["training_cost"] = {**COST, "sources": {"classifier": COST}}
+    text = "|".join(filter(str.strip, Page(report.save(tmp_path)).text))
+    assert (
+        "this model|12,800|1.3|2.5|its classifier|12,800|1.3|2.5|"
+        "its classifier's pretraining|6,400|7,200.0|14,000.4|its classifier's other|unknown|unknown|unknown"
+    ) in text
+
+
+def test_noise_on_the_logits_alone_leaves_the_gradients_in_agreement(tmp_path):
+    report = run()
+    assert report.gradient_agreement == pytest.approx(1, abs=1e-3)
+    assert "at one image, is\n1.00." in report.save(tmp_path).read_text(encoding="utf-8")
+
+
 def test_unnamed_models_with_other_weights_are_not_taken_for_seeds():
     assert len(Comparison([run(0, None), run(1, None)]).rows) == 2
 

@@ -7,6 +7,7 @@ from neurobust.errors import InputError
 from neurobust.outputs import replacing
 from neurobust.report import page, tables
 from neurobust.report.grouping import grouped
+from neurobust.report.inline import framed
 from neurobust.report.record import Report
 
 
@@ -42,11 +43,17 @@ class Comparison:
     def __repr__(self) -> str:
         return tables.as_text(self.rows)
 
+    def _repr_html_(self) -> str:
+        return framed(self._page())
+
+    def _page(self) -> str:
+        return page.render(self.records, self.rows, self.titles, self.details, self.noise)
+
     def save(self, folder: str | Path) -> Path:
         """Writes `report.html`, and `table` and `details` as Markdown, CSV and LaTeX. Returns the path of the page."""
         folder = Path(folder).expanduser()
         tables.save(self.rows, folder / "table")
         tables.save(self.details, folder / "details")
         with replacing(folder / "report.html") as file:
-            file.write(page.render(self.records, self.rows, self.titles, self.details, self.noise).encode())
+            file.write(self._page().encode())
         return folder / "report.html"

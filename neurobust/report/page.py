@@ -19,6 +19,7 @@ def _template(package: str, name: str) -> Template:
         count="{:,}".format,
         yaml=lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True),
         corruption_mean=tables.corruption_mean,
+        training_stages=tables.training_stages,
     )
     return environment.get_template(name)
 

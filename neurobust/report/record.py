@@ -11,6 +11,7 @@ from torch import Tensor
 from neurobust.outputs import replacing
 from neurobust.report import page, tables
 from neurobust.report.grouping import grouped
+from neurobust.report.inline import framed
 from neurobust.report.reading import read_record
 
 FORMAT_VERSION = 1
@@ -41,6 +42,11 @@ class Report:
         return self.record["accuracy"]["expected"]["robust"]["value"]
 
     @property
+    def gradient_agreement(self) -> float:
+        """The median cosine between two estimates of the gradient at one image. Near 0, the gradient is noise."""
+        return self.record["probe"]["agreement"]
+
+    @property
     def warnings(self) -> list[str]:
         """Signs of gradient masking. Empty when nothing is suspect."""
         return self.record["warnings"]
@@ -56,6 +62,9 @@ class Report:
 
     def __repr__(self) -> str:
         return tables.summary(self.record)
+
+    def _repr_html_(self) -> str:
+        return framed(page.render([self.record]))
 
     def save(self, folder: str | Path) -> Path:
         """Writes `report.json`, `report.html` and `adversarial.npz` there, in place of any earlier ones.

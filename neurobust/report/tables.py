@@ -20,6 +20,7 @@ _LATEX |= {"`": r"\textasciigrave{}"} | {char: "\\" + char for char in "&%$#_{}"
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+")
 # Where a spreadsheet would start a formula, full-width signs included. In many locales it splits cells at semicolons.
 _FORMULA = re.compile(r"(?:^|(?<=;))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_COSTS = (("images", "images seen", ",.0f"), ("seconds", "seconds", ",.1f"), ("cpu_seconds", "CPU seconds", ",.1f"))
 
 
 class Spread(NamedTuple):
@@ -115,6 +116,16 @@ def details(groups: Sequence[Sequence[Record]], titles: Sequence[str]) -> list[R
         for name in each[0]:
             values = [figures[name] for figures in each if name in figures]
             rows.append({"model": title, "figure": name, "runs": len(values), "accuracy %": spread(values)})
+    return rows
+
+
+def training_stages(cost: Record | None, stage: str = "this model") -> list[Row]:
+    """What the model's own training cost, then each run that it took weights from."""
+    cost = cost or {}
+    figures = {title: format(cost[key], form) if key in cost else "unknown" for key, title, form in _COSTS}
+    rows: list[Row] = [{"training of": stage, **figures}]
+    for name, source in cost.get("sources", {}).items():
+        rows += training_stages(source, f"its {name}" if stage == "this model" else f"{stage}'s {name}")
     return rows
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from neurobust.outputs import replacing
 from neurobust.report import page
+from neurobust.report.inline import framed
 from neurobust.report.reading import read_record
 from neurobust.report.tables import as_text
 from pcdefense.study import tables
@@ -30,6 +31,9 @@ class StudyReport:
 
     def __repr__(self) -> str:
         return as_text(tables.defences(self.record))
+
+    def _repr_html_(self) -> str:
+        return framed(_render(self.record))
 
     def save(self, folder: str | Path) -> Path:
         """Writes `study.json` and `study.html` there, in place of any earlier ones.
