@@ -19,7 +19,6 @@ from neurobust.settings import class_path, describe, is_describable, record
 
 FORMAT_VERSION = 1
 _KEY = "neurobust"
-_RUN_FIELDS = {"trainer", "seed", "data", "sources"}
 _OWN_PACKAGES = ("neurobust", "opl", "pcdefense")
 
 _trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
@@ -54,6 +53,8 @@ class Checkpoint:
             return description
         if "class_path" not in description:
             return {key: self.build(item) for key, item in description.items()}
+        if not _is_object(description):
+            raise _not_whole(self.path)
         name, stored = description["class_path"], description["init_args"]
         if stored is None:
             raise InputError(
@@ -62,7 +63,10 @@ class Checkpoint:
             )
         cls = self._class(name)
         arguments = {**self.build({key: item for key, item in stored.items() if key not in extra}), **extra}
-        instance = cls(**arguments)
+        try:
+            instance = cls(**arguments)
+        except TypeError as error:  # such as a setting that a later release added
+            raise InputError(f"The {cls.__name__} of {self.path} cannot be built: {error}") from error
         record(instance, arguments)
         return instance
 
@@ -70,6 +74,8 @@ class Checkpoint:
         """Rebuilds the model with its weights. `replacements` take the place of stored constructor arguments."""
         with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, so leave the generator alone
             model = self.build(self.model, **replacements)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{self.path} holds a {type(model).__name__}, not a model.")
         load_weights(model, self.weights, self.path)
         return model
 
@@ -78,7 +84,7 @@ class Checkpoint:
         if trusted or name.split(".")[0] in _OWN_PACKAGES:
             try:
                 cls = pkgutil.resolve_name(name)
-            except (ImportError, AttributeError) as error:
+            except (ImportError, AttributeError, ValueError) as error:
                 raise InputError(f"{self.path} needs {name}, which cannot be imported: {error}") from error
             # Our modules also hold names that they import, and classes that no checkpoint has a use for.
             if inspect.isclass(cls) and (trusted or (is_own(cls) and is_describable(cls))):
@@ -153,16 +159,41 @@ def parse(saved: Mapping[str, Any], path: str | Path) -> Checkpoint:
             f"{path} was not saved by neurobust. Give a plain state dict to the command as --weights. In Python, "
             "AKOrN.from_reference reads those of AKOrN's authors."
         )
-    entry = saved[_KEY]
-    if entry.get("format_version", 0) > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has checkpoint format {entry['format_version']}, and this neurobust reads up to "
-            f"{FORMAT_VERSION}. Upgrade neurobust."
-        )
-    if "state_dict" not in saved or {"model", "data"} - set(entry) or _RUN_FIELDS - set(entry.get("run", ())):
-        raise InputError(f"{path} is not a whole checkpoint: some of its entries are missing.")
-    contents = entry["model"], entry["data"], entry["run"], saved["state_dict"]
-    return Checkpoint(Path(path).expanduser(), *contents, has_optimizer=bool(saved.get("optimizer_states")))
+    match saved[_KEY], saved.get("state_dict"):
+        case {"format_version": int(version)}, _ if version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has checkpoint format {version}, and this neurobust reads up to {FORMAT_VERSION}. "
+                "Upgrade neurobust."
+            )
+        case {"format_version": int(), "model": model, "data": data, "run": run}, dict(weights) if (
+            # A bare string in place of either would reach the command's parser, which imports what it names.
+            _is_object(model) and (data is None or _is_object(data)) and _is_run(run)
+        ):
+            return Checkpoint(Path(path).expanduser(), model, data, run, weights, bool(saved.get("optimizer_states")))
+    raise _not_whole(path)
+
+
+def _is_object(description: Any) -> bool:
+    match description:
+        case {"class_path": str(), "init_args": dict() | None}:
+            return True
+    return False
+
+
+def _is_run(run: Any) -> bool:
+    match run:
+        case {
+            "trainer": dict(),
+            "seed": int() | None,
+            "data": None | {"class_names": list(), "root": str(), "sizes": _},
+            "sources": dict(),
+        }:
+            return True
+    return False
+
+
+def _not_whole(path: str | Path) -> InputError:
+    return InputError(f"{path} is not a whole checkpoint: some of its entries are missing or damaged.")
 
 
 def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any) -> nn.Module:

@@ -93,6 +93,17 @@ class Method(LightningModule):
         if self._meter:
             self._meter.count(len(batch[0]) * self.trainer.world_size)
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, dict) else None
+        if loss is not None and not self.trainer.strategy.reduce_boolean_decision(bool(loss.isfinite())):
+            raise self._diverged("the loss")
+
+    def _diverged(self, what: str) -> InputError:
+        return InputError(
+            f"Training diverged: {what} is not finite at step {self.global_step}. The checkpoints saved so far are "
+            "kept. Lower the learning rate or set gradient_clip_val."
+        )
+
     def on_validation_start(self) -> None:
         if self._meter:
             self._meter.stop()
@@ -146,13 +157,17 @@ class Method(LightningModule):
         mean.update(values)
         self.log(name, mean, prog_bar=shown, metric_attribute=f"means.{name}")
 
+    def _check_finite(self) -> None:
+        """A step can ruin the model after a finite loss, even with weights that are merely huge."""
+        broken = [name for name, weight in self.named_parameters() if not weight.isfinite().all()]
+        broken += [name for name, buffer in self.named_buffers() if buffer.isnan().any()]  # a mask may be infinite
+        if not math.isfinite(self.trainer.callback_metrics.get("val/loss", 0)):
+            broken.append("the validation loss")
+        if broken:
+            raise self._diverged(broken[0])
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for name, weight in self.named_parameters():
-            if not weight.isfinite().all():
-                raise InputError(
-                    f"Training diverged: {name} is not finite after step {self.global_step}. The checkpoints saved "
-                    "so far are kept. Lower the learning rate or set gradient_clip_val."
-                )
+        self._check_finite()
         trainer = {name: getattr(self.trainer, name) for name in resuming.TRAINER_SETTINGS}
         trainer["gradient_clip_algorithm"] = getattr(trainer["gradient_clip_algorithm"], "value", None)
         data, seed = self._data(), os.environ.get("PL_GLOBAL_SEED")  # where seed_everything leaves it

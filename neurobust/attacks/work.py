@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from neurobust import checkpoints
 from neurobust.attacks.isolation import derive_seed, seeded
+from neurobust.errors import InputError
 from neurobust.outputs import replacing
 
 _Job = TypeVar("_Job")
@@ -61,7 +62,9 @@ class Work:
     def _run(self, name: str, number: int, run: Callable[[_Job], Any], job: _Job) -> dict[str, Any]:
         path = self.folder and self.folder / f"{self._calls}-{number}.pt"
         if path and path.exists():
-            return checkpoints.read_tensors(path)
+            if (saved := checkpoints.read_tensors(path)).keys() != {"result", "spent"}:
+                raise InputError(f"{path} is not the saved work of an evaluation. Delete it.")
+            return saved
         before, start = self._passes.copy(), time.perf_counter()
         with seeded(derive_seed(self.seed, name, number), self.device):
             result = run(job)
