@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from PIL import Image
+from PIL import ExifTags, Image
 from torch.testing import assert_close
 
 from neurobust import InputError
 from neurobust.assets import MNIST_SAMPLE
 from neurobust.data import CIFAR10, CIFAR10C, CIFAR100, CIFAR100C, MNIST, ImageFolder, Npz
 from neurobust.data.download import Download
+from neurobust.data.formats import read_pickle, reading
 
 
 def test_mnist_is_read_as_torchvision_reads_it(data_root, tmp_path):
@@ -126,15 +127,41 @@ def test_a_truncated_file_is_named(cls, name, data_root, tmp_path):
         cls(root).prepare_data()
 
 
-def test_a_cifar_file_cannot_run_code(data_root, tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
+class Calls:
+    """Unpickles as a call."""
 
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_a_cifar_file_cannot_run_code(data_root, tmp_path):
     root = Path(shutil.copytree(data_root, tmp_path / "copy"))
-    (root / CIFAR10.folder / "test_batch").write_bytes(pickle.dumps(Trap()))
+    (root / CIFAR10.folder / "test_batch").write_bytes(pickle.dumps(Calls(os.mkdir, str(tmp_path / "ran"))))
     with pytest.raises(InputError, match="test_batch"):
         CIFAR10(root).prepare_data()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_a_pickle_gives_arrays_of_numbers_and_never_of_objects(protocol, tmp_path):
+    arrays = {"data": np.asfortranarray(PIXELS), "labels": LABELS.astype(">i4")}
+    (tmp_path / "batch").write_bytes(pickle.dumps(arrays, protocol))
+    np.testing.assert_equal(read_pickle(tmp_path / "batch"), arrays)
+    for objects in (LABELS.astype(object), Calls(np.ndarray, (1,), "O", bytes(8))):
+        (tmp_path / "batch").write_bytes(pickle.dumps({"data": objects}, protocol))
+        with pytest.raises(InputError, match="batch is damaged"), reading(tmp_path / "batch"):
+            read_pickle(tmp_path / "batch")
+
+
+def test_an_npz_cannot_run_code(tmp_path):
+    trap = np.array([Calls(os.mkdir, str(tmp_path / "ran"))] * 6)
+    for key in ("train_x", "train_y", "class_names"):
+        np.savez(tmp_path / "own.npz", **{"train_x": PIXELS, "train_y": LABELS, key: trap})
+        with pytest.raises(InputError, match=f"own.npz: {key}"):
+            Npz(tmp_path / "own.npz").prepare_data()
     assert not (tmp_path / "ran").exists()
 
 
@@ -159,7 +186,7 @@ def test_every_usual_npz_layout_gives_the_same_batches(images, labels, tmp_path)
         ({"train_x": PIXELS, "train_y": LABELS - 1}, "whole number"),
         ({"train_x": PIXELS, "train_y": np.eye(6)}, "whole number"),
         ({"train_x": PIXELS[..., :3], "train_y": LABELS}, "does not tell NCHW from NHWC"),
-        ({"train_x": PIXELS, "train_y": LABELS.astype(object)}, "own.npz"),
+        ({"train_x": PIXELS.astype(complex), "train_y": LABELS}, "is complex128"),
     ],
 )
 def test_a_bad_npz_gets_its_cause(arrays, message, tmp_path):
@@ -168,12 +195,22 @@ def test_a_bad_npz_gets_its_cause(arrays, message, tmp_path):
         Npz(tmp_path / "own.npz").prepare_data()
 
 
+def test_class_names_may_be_bytes_and_a_cut_npz_is_named(tmp_path):
+    path = tmp_path / "own.npz"
+    np.savez_compressed(path, test_x=PIXELS, test_y=LABELS, class_names=[b"a", b"b", "é".encode()])
+    assert Npz(path).contents.class_names == ["a", "b", "é"]
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match=r"own\.npz is damaged"):
+        Npz(path).prepare_data()
+
+
 def test_an_image_folder_is_read_as_people_keep_it(tmp_path):
     files = {
         "train/café au lait/a.PNG": Image.new("RGBA", (10, 14), (9, 9, 9, 255)),
         "train/café au lait/deeper/b.bmp": Image.new("L", (8, 8), 9),
         "train/tea/c.png": Image.new("I;16", (20, 8), 200 * 257),
         "train/.ipynb_checkpoints/c.png": Image.new("L", (8, 8)),
+        "train/tea/@eaDir/c.png/thumbnail.jpg": Image.new("L", (8, 8)),
         "Test/tea/d.JPG": Image.new("L", (8, 8), 200),
     }
     for name, picture in files.items():
@@ -188,6 +225,68 @@ def test_an_image_folder_is_read_as_people_keep_it(tmp_path):
     assert contents.train.images.shape == (3, 3, 8, 8)
     assert [image.unique().tolist() for image in contents.train.images] == [[9], [9], [200]]
     assert (contents.train.labels.tolist(), contents.test.labels.tolist()) == ([0, 0, 1], [1])
+
+
+def two_classes(folder):
+    for name in ("cat", "dog"):
+        (folder / name).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(folder / name / "z.png")
+    return folder
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_kind_of_picture_keeps_its_colour_and_stands_upright(tmp_path):
+    folder, red = two_classes(tmp_path) / "cat", Image.new("RGBA", (8, 8), (200, 0, 0, 99))
+    red.convert("P").save(folder / "a.png")
+    red.convert("CMYK").save(folder / "b.tif")
+    (folder / "c.pgm").write_bytes(b"P5 8 8 65535 " + bytes([200]) * 128)
+    upright, exif = miniature.pixels(8, 8, 3), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(upright)).save(folder / "d.png", exif=exif)
+    images = ImageFolder(tmp_path).contents.train.images
+    assert images[:3, :, 0, 0].tolist() == [[200, 0, 0], [200, 0, 0], [200, 200, 200]]
+    assert np.array_equal(images[3].permute(1, 2, 0), upright)
+
+
+def test_a_cut_picture_is_named_and_postscript_is_not_opened(tmp_path):
+    path = two_classes(tmp_path) / "dog" / "a.png"
+    Image.fromarray(miniature.pixels(8, 8)).save(path)
+    path.write_bytes(path.read_bytes()[:-50])
+    with pytest.raises(InputError, match=r"a\.png is damaged"):
+        ImageFolder(tmp_path).prepare_data()
+    Image.new("L", (8, 8)).save(path, "EPS")
+    with pytest.raises(InputError, match="cannot identify image file"):
+        ImageFolder(tmp_path).prepare_data()
+
+
+@pytest.mark.parametrize(("name", "message"), [("cow/notes.txt", "no pictures in cow"), ("cat/a.HEIC", r"a\.HEIC")])
+def test_pictures_that_may_be_missing_get_a_warning(name, message, tmp_path):
+    (two_classes(tmp_path) / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    with pytest.warns(UserWarning, match=message):
+        assert len(ImageFolder(tmp_path).contents.train) == 2
+
+
+def test_a_val_folder_is_scored_unless_there_is_a_test_folder(tmp_path):
+    for name in ("train", "val"):
+        two_classes(tmp_path / name)
+    Image.new("L", (8, 8)).save(tmp_path / "val" / "cat" / "more.png")
+    assert len(ImageFolder(tmp_path).contents.test) == 3
+    two_classes(tmp_path / "test")
+    assert len(ImageFolder(tmp_path).contents.test) == 2
+
+
+def test_bare_class_folders_are_scored_whole_only_on_request(tmp_path):
+    with pytest.warns(UserWarning, match="only the 1 pictures.*test_only"):
+        ImageFolder(two_classes(tmp_path), held_out=1).setup("validate")
+    assert len(ImageFolder(tmp_path, test_only=True).test_split) == 2
+
+
+def test_class_names_give_the_models_order(tmp_path):
+    data = ImageFolder(two_classes(tmp_path), class_names=["dog", "cow", "cat"])
+    assert (data.contents.train.labels.tolist(), data.shape_settings()["num_classes"]) == ([2, 0], 3)
+    with pytest.raises(InputError, match=r"class_names lacks: \['cat'\]"):
+        ImageFolder(tmp_path, class_names=["dog", "cow"]).prepare_data()
 
 
 def test_the_bundled_sample_is_small():

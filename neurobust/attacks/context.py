@@ -14,7 +14,7 @@ from neurobust.attacks.target import Target
 from neurobust.attacks.threat import Threat
 from neurobust.attacks.work import Work
 from neurobust.errors import InputError
-from neurobust.images import MAX_SIDE
+from neurobust.images import check_limits
 from neurobust.settings import at_least, require
 
 Array = Tensor | np.ndarray
@@ -47,19 +47,26 @@ class Context:
         return self.images[indices].to(self.work.device), self.labels[indices].to(self.work.device)
 
 
+def _as_tensor(values: Any, name: str) -> Tensor:
+    try:
+        return torch.as_tensor(values).detach().cpu()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from error
+
+
 def checked_images(images: Any, name: str = "images", allow_uint8: bool = False) -> Tensor:
     """A float32 NCHW batch in [0, 1] on the CPU, or an error that says what is wrong with it."""
     if not isinstance(images, Tensor | np.ndarray):
         raise InputError(f"{name} must be a tensor or an array, not a {type(images).__name__}.")
-    images = torch.as_tensor(np.ascontiguousarray(images) if isinstance(images, np.ndarray) else images).detach().cpu()
-    if not images.numel():
-        raise InputError(f"There are no {name}: their shape is {tuple(images.shape)}.")
-    if images.ndim != 4:
-        raise InputError(f"{name} must have shape (count, channels, height, width), not {tuple(images.shape)}.")
-    if images.shape[3] in (1, 3, 4) and min(images.shape[1:3]) > 4:
-        raise InputError(f"{name} of shape {tuple(images.shape)} have their channels last. Use .permute(0, 3, 1, 2).")
-    if max(images.shape[2:]) > MAX_SIDE:
-        raise InputError(f"{name} of shape {tuple(images.shape)} pass the limit of {MAX_SIDE} pixels a side.")
+    shape = tuple(images.shape)
+    if 0 in shape:
+        raise InputError(f"There are no {name}: their shape is {shape}.")
+    if len(shape) != 4:
+        raise InputError(f"{name} must have shape (count, channels, height, width), not {shape}.")
+    if shape[3] in (1, 3, 4) and min(shape[1:3]) > 4:
+        raise InputError(f"{name} of shape {shape} have their channels last. Use .permute(0, 3, 1, 2).")
+    check_limits(f"The {name}", shape, 1 if allow_uint8 and images.itemsize == 1 else 4)
+    images = _as_tensor(np.ascontiguousarray(images) if isinstance(images, np.ndarray) else images, name)
     if allow_uint8 and images.dtype == torch.uint8:
         return images
     if not images.is_floating_point():
@@ -74,7 +81,7 @@ def checked_images(images: Any, name: str = "images", allow_uint8: bool = False)
 
 def checked_labels(labels: Any, count: int, num_classes: int) -> Tensor:
     """One int64 class an image on the CPU, or an error that says what is wrong with them."""
-    labels = torch.as_tensor(labels).cpu()
+    labels = _as_tensor(labels, "labels")
     if labels.shape != (count,) or labels.is_floating_point():
         raise InputError(f"labels must be {count} whole numbers, not {labels.dtype} of shape {tuple(labels.shape)}.")
     labels = labels.to(torch.int64, copy=True)

@@ -1,5 +1,6 @@
 """The base data module: which images go to which loop."""
 
+import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -64,7 +65,8 @@ class ImageData(LightningDataModule):
         super().__init__()
         at_least(1, batch_size=batch_size, train_images=train_images)
         at_least(0, held_out=held_out)
-        self.root = arguments_of(self)["root"] = Path(root).expanduser().absolute()
+        root = os.path.expanduser(root)  # noqa: PTH111  # Path's own raises on ~typo
+        self.root = arguments_of(self)["root"] = Path(root).absolute()
         self.batch_size, self.held_out, self.train_images = batch_size, held_out, train_images
         self._fitting = True
 

@@ -50,7 +50,8 @@ class MNIST(ImageData):
         folder = self.root / "MNIST" / "raw"
         unzipped = {download: (folder / download.name).with_suffix("") for download in self.downloads}
         fetch("MNIST", [download for download, path in unzipped.items() if not path.is_file()], folder)
-        arrays = [read_idx(path if path.is_file() else path.with_suffix(".gz")) for path in unzipped.values()]
+        paths = [path if path.is_file() else path.with_suffix(".gz") for path in unzipped.values()]
+        arrays = [read_idx(path, 3 if "images" in path.name else 1) for path in paths]
         train, test = (_split(images[:, None], labels, folder) for images, labels in (arrays[:2], arrays[2:]))
         return Contents(train, test, list("0123456789"))
 
@@ -134,7 +135,7 @@ class CIFAR10C(ImageData):
         """Each corruption at each severity, read one at a time."""
         folder = self.fetch()
         with reading(folder / "labels.npy"):
-            labels = np.load(folder / "labels.npy").reshape(len(SEVERITIES), -1)
+            labels = np.load(folder / "labels.npy", mmap_mode="r").reshape(len(SEVERITIES), -1)
         for corruption in self.kinds:
             path = folder / f"{corruption}.npy"
             with reading(path):
