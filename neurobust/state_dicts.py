@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from neurobust.checkpoints import is_checkpoint, read_tensors
 from neurobust.errors import InputError
 
-_CONTAINERS = ("model_state_dict", "state_dict", "model")
+_CONTAINERS = ("model_state_dict", "state_dict", "model", "model_state", "net")
 _AVERAGE = "ema_model."
-_WRAPPERS = ("module.", "_orig_mod.")  # of DataParallel and torch.compile
+_WRAPPERS = ("module.", "_orig_mod.", "model.", "net.", "network.")  # of DataParallel, torch.compile and Lightning
 
 
 @dataclass(frozen=True)
