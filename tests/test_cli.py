@@ -58,6 +58,16 @@ def test_a_config_saved_on_windows_means_the_same(cli, capsys, tmp_path):
     assert (config["model"]["init_args"]["learning_rate"], config["robustness"]["eps"]) == (1e-4, "8/255")
 
 
+def test_a_config_may_hold_emoji_and_empty_groups_but_no_key_twice(cli, capsys, tmp_path):
+    text = "trainer:\n  # max_epochs: 1\nrobustness:\n  name: café ✅ 🧠\n"
+    (tmp_path / "own.yaml").write_bytes(text.encode())
+    words = ["fit", "-c", "baseline/cnn-mnist", "-c", "own.yaml"]
+    config = printed_config(cli, capsys, *words)
+    assert (config["robustness"]["name"], config["trainer"]["default_root_dir"]) == ("café ✅ 🧠", "runs")
+    (tmp_path / "own.yaml").write_bytes(f"{text}robustness:\n  eps: 0.1\n".encode())
+    assert "robustness is on line 3 and again on line 5" in cli.fails(*words)
+
+
 def test_attacks_in_yaml_take_dotted_overrides(fit, cli, tmp_path):
     checkpoint = fit("baseline/fc-mnist") / "last.ckpt"
     attacks = {
@@ -159,7 +169,11 @@ def test_bad_checkpoints_are_named(fit, cli, tmp_path):
         ("fit -c baseline/cnn-mnist --trainer.max_epoch_s 1", "max_epoch_s"),
         ("fit -c baseline/cnn-mnist --model.learnin_rate 1", "error: model: Option 'learnin_rate' is not accepted.\n"),
         ("fit", "Start from a preset"),
-        ("fit -c baseline/cnn-mnist --model.learning_rate -1", "learning_rate must be at least 0"),
+        ("fit -c baseline/cnn-mnist --model.learning_rate -1", "error: learning_rate must be at least 0"),
+        ("fit -c ~own.yaml", "neither a file nor a preset"),
+        ("fit -c baseline/cnn-mnist --data Npz --data.root ~own.npz", "There is no .npz file at"),
+        ("fit --model.network my_nets.Net", "as in --model Classifier"),
+        ("fit -c baseline/cnn-mnist --model.network no_nets.Net", "network: Problem with given class_path"),
         ("fit -c baseline/cnn-mnist --robustness.eps 8", "Did you mean 8/255?"),
         ("fit -c baseline/cnn-mnist --robustness.attacks pdg", "one of audit"),
         ("fit -c baseline/cnn-mnist --trainer.accelerator gpus", "gpus"),

@@ -1,6 +1,7 @@
 """Turns a command line into configs in order of precedence: the checkpoint, then each `-c`, then flags."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -23,6 +24,7 @@ from neurobust.state_dicts import StateDict
 
 _CONFIG_FLAGS = ("-c", "--config")
 _CLASS_KEYS = ("trust", "class_path", "model", "data", "network")
+_GROUPS = ("model", "data", "trainer", "robustness", "knn")
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,26 @@ class CommandLine:
         stored = self.checkpoint
         configs = [_stored_config(stored, self.command), *self.configs] if stored else self.configs
         configs = [model_for(self.weights), *configs] if self.weights else configs
-        words = [word for config in configs for word in ("--config", json.dumps(config, default=str))]
+        # The parser reads these as YAML, which refuses JSON's escapes for characters such as emoji.
+        texts = [json.dumps(config, default=str, ensure_ascii=False) for config in configs]
+        words = [word for text in texts for word in ("--config", text)]
         return [self.command, *words, *self.flags, *(["--ckpt_path", str(stored.path)] if stored else [])]
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, of which PyYAML would silently keep the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, lines = super().compose_mapping_node(anchor), {}
+        for key, _ in node.value:
+            if (name := str(key.value)) in lines:
+                raise yaml.YAMLError(f"{name} is on line {lines[name]} and again on line {key.start_mark.line + 1}.")
+            lines[name] = key.start_mark.line + 1
+        return node
+
+
 def _read_config(name: str) -> dict[str, Any]:
-    known, path = presets(), Path(name).expanduser()
+    known, path = presets(), Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own raises on ~typo
     if not path.is_file():
         preset = name.removesuffix(".yaml")
         if preset not in known:
@@ -89,12 +105,13 @@ def _read_config(name: str) -> dict[str, Any]:
             raise InputError(f"{name!r} is neither a file nor a preset.{guess} The presets are: {', '.join(known)}.")
         path = known[preset]
     try:
-        config = yaml.safe_load(path.read_bytes())
+        config = yaml.load(path.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read as YAML: {error}") from error
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold settings as `key: value`, under model, data, trainer and so on.")
-    return config
+    # A group whose lines are all commented out sets nothing.
+    return {key: value for key, value in config.items() if value is not None or key not in _GROUPS}
 
 
 def _stored_config(stored: checkpoints.Checkpoint, command: str) -> dict[str, Any]:
