@@ -88,7 +88,8 @@ class _Loader(yaml.SafeLoader):
     """Refuses a key that is given twice, of which PyYAML would silently keep the last."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, lines = super().compose_mapping_node(anchor), {}
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
         for key, _ in node.value:
             if (name := str(key.value)) in lines:
                 raise yaml.YAMLError(f"{name} is on line {lines[name]} and again on line {key.start_mark.line + 1}.")

@@ -111,7 +111,7 @@ class ImageFolder(ImageData):
         if not self.root.is_dir():
             raise InputError(f"There is no folder at {self.root}. Set --data.root to one with a subfolder a class.")
         inside = {path.name.lower(): path for path in subfolders(self.root)}
-        folders = {split: inside[split] for split in ("train", "test") if split in inside}
+        folders: dict[str, Path] = {split: inside[split] for split in ("train", "test") if split in inside}
         if folders or len(inside) == 1:  # among other folders, `valid` is a class
             for name in filter(inside.__contains__, _INSTEAD_OF_TEST):
                 folders.setdefault("test", inside[name])
