@@ -1,15 +1,12 @@
 """Supervised training of any image classifier."""
 
 import copy
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
-import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
 
 from neurobust import averaging, checkpoints
 from neurobust.attacks.adversary import Adversary
@@ -17,7 +14,7 @@ from neurobust.data import ImageData
 from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
 from neurobust.method import Method
-from neurobust.optimizers import adam
+from neurobust.optimizers import OptimizerName, Schedule, named, scheduled
 from neurobust.settings import at_least, one_of, recorded, require
 from neurobust.state_dicts import StateDict
 
@@ -29,9 +26,9 @@ class Classifier(Method):
 
     Args:
         network: Maps NCHW images in [0, 1] to logits.
-        optimizer: Adam, or SGD with momentum 0.9.
+        optimizer: Adam, SGD with momentum 0.9, or Muon, which leaves all but the convolutions to Adam.
         learning_rate: The optimiser's step size, at its peak.
-        weight_decay: L2 penalty on every weight.
+        weight_decay: L2 penalty on every weight. Muon instead shrinks the convolutions by this times its step size.
         schedule: Keep the learning rate, or let it fall to zero along a cosine by the end of training.
         augmentation: Applied to each training batch.
         adversary: Trains on this attack's images in place of the augmented ones.
@@ -47,10 +44,10 @@ class Classifier(Method):
     def __init__(
         self,
         network: nn.Module,
-        optimizer: Literal["adam", "sgd"] = "adam",
+        optimizer: OptimizerName = "adam",
         learning_rate: float = 1e-3,
         weight_decay: float = 0.0,
-        schedule: Literal["constant", "cosine"] = "constant",
+        schedule: Schedule = "constant",
         augmentation: Augmentation = _NO_AUGMENTATION,
         adversary: Adversary | None = None,
         ema_decay: float | None = None,
@@ -61,8 +58,8 @@ class Classifier(Method):
         require(Augmentation, augmentation=augmentation)
         if adversary is not None:
             require(Adversary, adversary=adversary)
-        one_of(("adam", "sgd"), optimizer=optimizer)
-        one_of(("constant", "cosine"), schedule=schedule)
+        one_of(get_args(OptimizerName), optimizer=optimizer)
+        one_of(get_args(Schedule), schedule=schedule)
         at_least(0, learning_rate=learning_rate, weight_decay=weight_decay)
         if ema_decay is not None and not 0 <= ema_decay < 1:
             raise InputError(f"ema_decay must be at least 0 and below 1, not {ema_decay}.")
@@ -134,13 +131,5 @@ class Classifier(Method):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         weights = self.parameters() if self.latest is None else self.latest.parameters()
-        optimizer = (
-            adam(weights, self.learning_rate, self.weight_decay)
-            if self.optimizer_name == "adam"
-            else torch.optim.SGD(weights, self.learning_rate, momentum=0.9, weight_decay=self.weight_decay)
-        )
-        if self.schedule == "constant":
-            return optimizer
-        steps = self.total_steps("The cosine schedule")
-        cosine = LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * min(step / steps, 1))) / 2)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
+        optimizer = named(self.optimizer_name, weights, self.learning_rate, self.weight_decay)
+        return scheduled(optimizer, self.schedule, self.total_steps)

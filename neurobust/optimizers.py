@@ -1,11 +1,33 @@
-"""Adam, in one kernel where the device has one."""
+"""The optimisers and schedules that a method can be given by name."""
 
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, Optimizer
+from torch.optim import SGD, Adam, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from neurobust.muon import Muon
+
+OptimizerName = Literal["adam", "sgd", "muon"]
+Schedule = Literal["constant", "cosine"]
+
+
+def named(name: OptimizerName, weights: Iterable[Tensor], learning_rate: float, weight_decay: float) -> Optimizer:
+    if name == "sgd":
+        return SGD(weights, learning_rate, momentum=0.9, weight_decay=weight_decay)
+    return (Muon if name == "muon" else adam)(weights, learning_rate, weight_decay)
+
+
+def scheduled(optimizer: Optimizer, schedule: Schedule, total_steps: Callable[[str], float]) -> Any:
+    """The optimiser and its schedule, as `configure_optimizers` returns them."""
+    if schedule == "constant":
+        return optimizer
+    steps = total_steps("The cosine schedule")
+    cosine = LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * min(step / steps, 1))) / 2)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
 
 
 def adam(weights: Iterable[Tensor], learning_rate: float, weight_decay: float = 0.0) -> Adam:

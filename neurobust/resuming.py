@@ -46,8 +46,8 @@ def check_resumable(stored: Checkpoint, arguments: Mapping[str, Any]) -> None:
     """Refuses to go on training where the optimiser's state is missing or is of another kind."""
     if not stored.has_optimizer:
         raise InputError(f"{stored.path} holds only weights, so its training cannot be resumed.")
-    for name in ("optimizer", "schedule"):
-        if (old := (stored.model["init_args"] or {}).get(name)) != arguments.get(name):
+    for name, usual in (("optimizer", "adam"), ("schedule", "constant")):
+        if (old := (stored.model["init_args"] or {}).get(name, usual)) != arguments.get(name, usual):
             raise InputError(f"{stored.path} was trained with {name} {old}, which a resumed run cannot change.")
 
 

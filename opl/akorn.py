@@ -40,6 +40,8 @@ class AKOrN(nn.Module):
         shared_rotation: One natural frequency for a whole layer, not one for each pair of channels.
         deterministic: Start every image from one stored state, tiled to its size, not from a new random one.
         draws: In eval mode, give the log of the mean softmax of this many random starts.
+        gradient_steps: In train mode, let the gradient through only the last so many steps of each layer, and into no
+            state before them. Eval mode, which attacks use, always has the exact gradient.
     """
 
     stored_state: Tensor | None
@@ -56,9 +58,11 @@ class AKOrN(nn.Module):
         shared_rotation: bool = True,
         deterministic: bool = False,
         draws: int = 1,
+        gradient_steps: int | None = None,
     ) -> None:
         super().__init__()
         at_least(1, channels=channels, steps=steps, layers=layers, in_channels=in_channels, draws=draws)
+        at_least(1, gradient_steps=gradient_steps)
         at_least(2, oscillator_dim=oscillator_dim, num_classes=num_classes)
         if oscillator_dim % 2 or channels % oscillator_dim:
             raise InputError(f"oscillator_dim must be even and divide channels ({channels}), not {oscillator_dim}.")
@@ -70,7 +74,7 @@ class AKOrN(nn.Module):
             Convolution(width, 2 * width, 3, stride=2 if layer < 2 else 1) for layer, width in enumerate(widths[:-1])
         )
         self.oscillators = nn.ModuleList(
-            KuramotoLayer(width, oscillator_dim, steps, _KERNEL_SIZES[min(layer, 2)], shared_rotation)
+            KuramotoLayer(width, oscillator_dim, steps, _KERNEL_SIZES[min(layer, 2)], shared_rotation, gradient_steps)
             for layer, width in enumerate(widths)
         )
         self.readouts = nn.ModuleList(Readout(width) for width in widths)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from neurobust.classifier import Classifier
 from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
 from neurobust.networks import ResNet
+from neurobust.optimizers import OptimizerName, Schedule
 from neurobust.settings import arguments_of, class_path, recorded, require
 from neurobust.state_dicts import StateDict
 from opl import reference
@@ -21,7 +22,7 @@ from opl.simsiam import Backbone
 
 _FINE_TUNING = Augmentation(min_crop_area=0.2, flip=True, jitter_probability=1.0, augmix=True)
 _BACKBONES = [f"{method.kept}.backbone." for method in (XPhiNetPretrain, SimSiamPretrain, BYOLPretrain)]
-_FREE_SETTINGS = ("num_classes", "draws")  # they do not touch the backbone
+_FREE_SETTINGS = ("num_classes", "draws", "gradient_steps")  # they do not change what the backbone computes
 
 
 class FineTuning(Classifier):
@@ -30,9 +31,9 @@ class FineTuning(Classifier):
     Args:
         network: The network. The default is the paper's: an AKOrN of 128 channels, or ResNet-50.
         pretrained: A pretraining checkpoint with the same network. It is read when a fresh fit starts.
-        optimizer: Adam, or SGD with momentum 0.9.
+        optimizer: Adam, SGD with momentum 0.9, or Muon, which leaves all but the convolutions to Adam.
         learning_rate: The optimiser's step size, at its peak.
-        weight_decay: L2 penalty on every weight.
+        weight_decay: L2 penalty on every weight. Muon instead shrinks the convolutions by this times its step size.
         schedule: Keep the learning rate, or let it fall to zero along a cosine by the end of training.
         augmentation: Applied to each training batch.
         adversary: Trains on this attack's images in place of the augmented ones.
@@ -48,10 +49,10 @@ class FineTuning(Classifier):
         self,
         network: Backbone | None = None,
         pretrained: str | Path | None = None,
-        optimizer: Literal["adam", "sgd"] = "adam",
+        optimizer: OptimizerName = "adam",
         learning_rate: float = 1e-4,
         weight_decay: float = 0.0,
-        schedule: Literal["constant", "cosine"] = "constant",
+        schedule: Schedule = "constant",
         augmentation: Augmentation = _FINE_TUNING,
         adversary: Adversary | None = None,
         ema_decay: float | None = None,

@@ -31,16 +31,19 @@ def _products(module: nn.Module) -> int:
 
 def _akorn(network: AKOrN, height: int, width: int) -> Passes:
     """From the shapes of its weights, since its fast convolutions do other arithmetic."""
-    steps, stem = arguments_of(network)["steps"], _products(network.stem) * height * width
+    stem = _products(network.stem) * height * width
     first_coupling = _products(network.oscillators[0]) * height * width
-    forward = stem + _products(network.head)
+    forward, cut = stem + _products(network.head), 0
     for layer, (oscillators, readout) in enumerate(zip(network.oscillators, network.readouts, strict=True)):
         if layer in (1, 2):
             height, width = -(-height // 2), -(-width // 2)
-        transitions = 2 * _products(network.transitions[layer - 1]) if layer else 0  # of the state and of the drive
-        forward += (transitions + steps * _products(oscillators) + _products(readout)) * height * width
+        steps, kept = (arguments_of(network)[name] for name in ("steps", "gradient_steps"))
+        coupling, transition = _products(oscillators), _products(network.transitions[layer - 1]) if layer else 0
+        forward += (2 * transition + steps * coupling + _products(readout)) * height * width  # of state and of drive
+        if kept:
+            cut += (2 * transition + (2 * max(steps - kept, 0) + 1) * coupling) * height * width
     # The random state needs no gradient, and in training neither does the image.
-    return Passes(forward, 2 * forward - first_coupling, 3 * forward - first_coupling - stem)
+    return Passes(forward, 2 * forward - first_coupling, 3 * forward - (cut or first_coupling) - stem)
 
 
 def _measured(network: nn.Module, shape: Sequence[int]) -> Passes:

@@ -14,9 +14,17 @@ class KuramotoLayer(nn.Module):
     N consecutive channels are one oscillator. The rotation takes each channel pair (a, b) to w (b, -a).
     """
 
-    def __init__(self, channels: int, oscillator_dim: int, steps: int, kernel_size: int, shared_rotation: bool) -> None:
+    def __init__(
+        self,
+        channels: int,
+        oscillator_dim: int,
+        steps: int,
+        kernel_size: int,
+        shared_rotation: bool,
+        gradient_steps: int | None,
+    ) -> None:
         super().__init__()
-        self.oscillator_dim, self.steps = oscillator_dim, steps
+        self.oscillator_dim, self.steps, self.gradient_steps = oscillator_dim, steps, gradient_steps
         self.drive_norm = nn.GroupNorm(channels // oscillator_dim, channels)
         self.coupling = Convolution(channels, channels, kernel_size)
         self.rotation = nn.Parameter(torch.full((2,) if shared_rotation else (channels // 2, 2), 0.5**0.5))
@@ -31,7 +39,10 @@ class KuramotoLayer(nn.Module):
         frequency = self.rotation.norm(dim=-1).to(x.dtype).expand(x.shape[1] // 2).contiguous()
         if states is not None:
             states.append(x)
+        cut = max(self.steps - self.gradient_steps, 0) if self.training and self.gradient_steps else -1
         for step in range(self.steps):
+            if step <= cut:
+                x = x.detach()
             field = couple(x, drive)
             if energies is not None:
                 energies.append(-(x * field).sum((1, 2, 3)))

@@ -1,17 +1,17 @@
 """The first stage of OPL: self-supervised pretraining, by X-PhiNet or by one of its two rivals."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, cast, get_args
 
-import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from neurobust.averaging import follow
 from neurobust.data.augmentation import Augmentation, plain_view
 from neurobust.errors import InputError
 from neurobust.method import Method
-from neurobust.optimizers import adam
-from neurobust.settings import arguments_of, at_least, recorded, require
+from neurobust.optimizers import OptimizerName, Schedule, named, scheduled
+from neurobust.settings import arguments_of, at_least, one_of, recorded, require
 from opl.akorn import AKOrN
 from opl.byol import BYOL, rising_momentum
 from opl.simsiam import Backbone, Encoder, SimSiam
@@ -39,11 +39,21 @@ class Pretraining(Method):
     kept: ClassVar[str]
     slow_views: ClassVar[int]
 
-    def __init__(self, learning_rate: float, weight_decay: float, augmentation: Augmentation) -> None:
+    def __init__(
+        self,
+        learning_rate: float,
+        weight_decay: float,
+        augmentation: Augmentation,
+        optimizer: OptimizerName,
+        schedule: Schedule,
+    ) -> None:
         super().__init__()
         require(Augmentation, augmentation=augmentation)
+        one_of(get_args(OptimizerName), optimizer=optimizer)
+        one_of(get_args(Schedule), schedule=schedule)
         at_least(0, learning_rate=learning_rate, weight_decay=weight_decay)
         self.learning_rate, self.weight_decay, self.augmentation = learning_rate, weight_decay, augmentation
+        self.optimizer_name, self.schedule = optimizer, schedule
 
     def _backbone(self, network: Backbone | None) -> Backbone:
         network = arguments_of(self)["network"] = AKOrN() if network is None else network
@@ -77,9 +87,10 @@ class Pretraining(Method):
             self.log_mean(f"{stage}/{name}", values)
         return terms["loss"].mean()
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         trained = [weight for weight in self.parameters() if weight.requires_grad]
-        return adam(trained, self.learning_rate, self.weight_decay)
+        optimizer = named(self.optimizer_name, trained, self.learning_rate, self.weight_decay)
+        return scheduled(optimizer, self.schedule, self.total_steps)
 
 
 class XPhiNetPretrain(Pretraining):
@@ -91,9 +102,11 @@ class XPhiNetPretrain(Pretraining):
         mse_ratio: Weight of the squared error against the slow encoder.
         orientation_ratio: Weight of the negative cosine against the slow encoder.
         slow_momentum: Share of the slow encoder that each step keeps, beta.
-        learning_rate: Adam's step size.
-        weight_decay: L2 penalty on every weight.
+        learning_rate: The optimiser's step size, at its peak.
+        weight_decay: L2 penalty on every weight. Muon instead shrinks the convolutions by this times its step size.
         augmentation: Makes each of the two views.
+        optimizer: Adam, SGD with momentum 0.9, or Muon, which leaves all but the convolutions to Adam.
+        schedule: Keep the learning rate, or let it fall to zero along a cosine by the end of training.
     """
 
     kept, slow_views = "xphinet.slow_encoder", 1
@@ -109,8 +122,10 @@ class XPhiNetPretrain(Pretraining):
         learning_rate: float = 1e-4,
         weight_decay: float = 1e-5,
         augmentation: Augmentation = _VIEWS,
+        optimizer: OptimizerName = "adam",
+        schedule: Schedule = "constant",
     ) -> None:
-        super().__init__(learning_rate, weight_decay, augmentation)
+        super().__init__(learning_rate, weight_decay, augmentation, optimizer, schedule)
         at_least(4, projection_dim=projection_dim)
         at_least(0, mse_ratio=mse_ratio, orientation_ratio=orientation_ratio)
         self.mse_ratio, self.orientation_ratio = mse_ratio, orientation_ratio
@@ -133,9 +148,11 @@ class SimSiamPretrain(Pretraining):
     Args:
         network: The backbone. The default is the paper's AKOrN, with 128 channels.
         projection_dim: Width of the projector. The predictor narrows to a quarter of it.
-        learning_rate: Adam's step size.
-        weight_decay: L2 penalty on every weight.
+        learning_rate: The optimiser's step size, at its peak.
+        weight_decay: L2 penalty on every weight. Muon instead shrinks the convolutions by this times its step size.
         augmentation: Makes each of the two views.
+        optimizer: Adam, SGD with momentum 0.9, or Muon, which leaves all but the convolutions to Adam.
+        schedule: Keep the learning rate, or let it fall to zero along a cosine by the end of training.
     """
 
     kept, slow_views = "simsiam.encoder", 0
@@ -148,8 +165,10 @@ class SimSiamPretrain(Pretraining):
         learning_rate: float = 1e-4,
         weight_decay: float = 1e-5,
         augmentation: Augmentation = _VIEWS,
+        optimizer: OptimizerName = "adam",
+        schedule: Schedule = "constant",
     ) -> None:
-        super().__init__(learning_rate, weight_decay, augmentation)
+        super().__init__(learning_rate, weight_decay, augmentation, optimizer, schedule)
         at_least(4, projection_dim=projection_dim)
         self.simsiam = SimSiam(self._backbone(network), projection_dim)
 
@@ -165,9 +184,11 @@ class BYOLPretrain(Pretraining):
         projection_dim: Width of the projector's and the predictor's outputs.
         hidden_dim: Width of their hidden layers.
         slow_momentum: Share of the target network that the first step keeps, tau. It rises to 1 along a cosine.
-        learning_rate: Adam's step size.
-        weight_decay: L2 penalty on every weight.
+        learning_rate: The optimiser's step size, at its peak.
+        weight_decay: L2 penalty on every weight. Muon instead shrinks the convolutions by this times its step size.
         augmentation: Makes each of the two views.
+        optimizer: Adam, SGD with momentum 0.9, or Muon, which leaves all but the convolutions to Adam.
+        schedule: Keep the learning rate, or let it fall to zero along a cosine by the end of training.
     """
 
     kept, slow_views = "byol.encoder", 2
@@ -182,8 +203,10 @@ class BYOLPretrain(Pretraining):
         learning_rate: float = 1e-4,
         weight_decay: float = 1e-5,
         augmentation: Augmentation = _VIEWS,
+        optimizer: OptimizerName = "adam",
+        schedule: Schedule = "constant",
     ) -> None:
-        super().__init__(learning_rate, weight_decay, augmentation)
+        super().__init__(learning_rate, weight_decay, augmentation, optimizer, schedule)
         at_least(2, projection_dim=projection_dim, hidden_dim=hidden_dim)
         self.slow_momentum = _checked_momentum(slow_momentum)
         self.byol = BYOL(self._backbone(network), hidden_dim, projection_dim)
@@ -191,7 +214,7 @@ class BYOLPretrain(Pretraining):
     def losses(self, images: Tensor) -> dict[str, Tensor]:
         return {"loss": self.byol(self.augmentation(images), self.augmentation(images))}
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         self._steps = self.total_steps("BYOL's rising momentum")
         return super().configure_optimizers()
 

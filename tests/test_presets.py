@@ -32,7 +32,8 @@ STACKS = {
         {"oscillator_dim": 4, "steps": 5, "deterministic": True},
     ),
     "simsiam": (["opl/pretrain-cifar100", "opl/simsiam"], ["opl/finetune-cifar100", "opl/ema"], {"num_classes": 100}),
-    "byol": (["opl/pretrain-cifar10", "opl/byol"], ["opl/finetune-cifar10"], {"num_classes": 10}),
+    "byol": (["opl/pretrain-cifar10", "opl/byol", "opl/fast"], ["opl/finetune-cifar10"], {"gradient_steps": None}),
+    "xphinet": (["opl/pretrain-cifar10", "opl/fast"], ["opl/finetune-cifar10", "opl/fast"], {"gradient_steps": 1}),
     "resnet": (["opl/pretrain-cifar10", "opl/resnet50"], ["baseline/resnet50-cifar10"], {"depth": 50}),
 }
 ON_AKORN = ["eval/dynamics", "eval/draws-8"]
@@ -57,6 +58,8 @@ def test_each_baseline_and_purifier_preset_trains_and_validates(preset, fit, cli
     words = [*TINY_RESNET, "--trainer.limit_train_batches", 1] if "ResNet" in json.dumps(CONFIGS[preset]) else []
     if preset.endswith("-best"):
         words = ["--model.classifier", small_classifier(fit, preset)]
+    if preset == "baseline/adversarial-small":
+        preset, words = "baseline/adversarial-cifar10", ["-c", preset, *TINY_RESNET, "--trainer.max_steps", 2]
     run = fit(preset, *words)
     assert {"last.ckpt", "best.ckpt", "config.yaml"} <= {path.name for path in run.iterdir()}
     record = record_of(cli("validate", "--ckpt_path", run / "best.ckpt", *QUICK))
@@ -98,7 +101,7 @@ def test_each_stack_pretrains_fine_tunes_and_validates(name, fit, cli):
     record = record_of(cli("validate", "--ckpt_path", run / "best.ckpt", *QUICK))["model"]
     assert settings.items() <= record["settings"]["init_args"]["network"]["init_args"].items()
     assert record["weights_in_use"] == ("EMA, decay 0.999" if "opl/ema" in second else None)
-    assert record["random"] == (name in ("simsiam", "byol"))
+    assert record["random"] == (name in ("simsiam", "byol", "xphinet"))
 
 
 def test_the_presets_for_an_akorn_draw_it_and_average_its_draws(fit, cli):

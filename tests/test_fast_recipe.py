@@ -1,0 +1,89 @@
+"""The two parts of opl/fast: a gradient cut short, and Muon."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plain import PlainAKOrN
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from neurobust.muon import Muon, orthogonalised
+from opl import AKOrN, reference
+from opl.fast.convolution import Convolution
+from opl.flops import passes
+
+
+def twins(n, kept):
+    """Ours, and a plain one of 3 steps whose states are detached up to the one that enters the kept steps."""
+    plain, ours = PlainAKOrN(4, n, 3, 2), AKOrN(4, n, 3, 2, gradient_steps=kept)
+    ours.load_state_dict(reference.translate(plain.state_dict()))
+    for layer in plain.layers:
+        calls = itertools.cycle(range(4))
+        layer._unit = lambda x, unit=layer._unit, calls=calls: (
+            unit(x).detach() if next(calls) <= max(3 - kept, 0) else unit(x)
+        )
+    return ours, plain
+
+
+@pytest.mark.parametrize(("n", "kept", "side"), [(2, 1, 0), (2, 1, 8), (2, 2, 8), (4, 1, 8), (4, 5, 0)])
+def test_training_has_the_gradient_of_a_plain_twin_with_detached_states(n, kept, side):
+    ours, plain = (net.double() for net in twins(n, kept))
+    for module in ours.modules():
+        if isinstance(module, Convolution):
+            module.tile_side = side
+    images, state = torch.rand(3, 3, 8, 8).double(), torch.randn(3, 4, 8, 8).double()
+    for net in (ours, plain):
+        net(images, state).square().sum().backward()
+    with torch.no_grad():
+        for weight in plain.parameters():
+            weight.copy_(weight.grad)
+    expected = reference.translate(plain.state_dict())
+    for name, weight in ours.named_parameters():
+        assert_close(weight.grad, expected[name].double(), rtol=1e-5, atol=1e-7)
+
+
+def test_attacks_get_the_exact_gradient():
+    cut, whole = AKOrN(4, gradient_steps=1).eval(), AKOrN(4).eval()
+    whole.load_state_dict(cut.state_dict())
+    images, state = torch.rand(2, 3, 8, 8, requires_grad=True), torch.randn(2, 4, 8, 8)
+    assert_close(*(torch.autograd.grad(net(images, state).sum(), images) for net in (cut, whole)))
+
+
+@pytest.mark.parametrize("kept", [1, 2, 5])
+def test_flops_leave_out_what_is_cut(kept):
+    ours, plain = twins(2, kept)
+    with FlopCounterMode(display=False) as counter:
+        plain(torch.rand(1, 3, 8, 8)).sum().backward()
+    assert passes(ours, (3, 8, 8)).training == counter.get_total_flops()
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 12), st.integers(1, 12), st.sampled_from([1e-6, 1, 1e6]))
+def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(rows, columns, scale):
+    left, values, right = torch.linalg.svd(torch.randn(rows, columns).double(), full_matrices=False)
+    values = torch.logspace(0, -1.5, len(values)).double()
+    levelled = left.T @ orthogonalised(scale * (left * values) @ right) @ right.T
+    assert_close(levelled, levelled.diag().diag())
+    assert ((levelled.diag() - 1).abs() < 0.33).all()
+
+
+def test_muon_is_torchs_on_convolutions_and_adam_elsewhere():
+    filters, other = nn.Parameter(torch.randn(4, 2, 3, 3)), nn.Parameter(torch.randn(3, 5))
+    matrix, twin, start = nn.Parameter(filters.detach().flatten(1).clone()), copy.deepcopy(other), filters.data.clone()
+    ours = Muon([filters, other], 0.1, 0.5)
+    peers = torch.optim.Muon([matrix], 0.1, weight_decay=0.5, momentum=0.9), torch.optim.Adam([twin], 0.1)
+    for _ in range(5):
+        filters.grad, other.grad = torch.randn_like(filters), torch.randn_like(other)
+        matrix.grad, twin.grad = filters.grad.flatten(1).clone(), other.grad.clone()
+        for optimizer in (ours, *peers):
+            optimizer.step()
+        state, ours = copy.deepcopy(ours.state_dict()), Muon([filters, other], 0)  # as after a resume
+        ours.load_state_dict(state)
+    assert_close(other, twin)
+    assert_close(filters.flatten(1), matrix, rtol=0, atol=0.01)  # torch's works in bfloat16
+    assert (filters - 0.95**5 * start).abs().max() > 0.1
