@@ -9,12 +9,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from neurobust.attacks import Attack, Threat
+from neurobust.attacks.context import attacking
 from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
 from neurobust.callbacks.subject import subject_of
 from neurobust.data import CIFAR10C, ImageData
 from neurobust.errors import InputError
 from neurobust.evaluation import corruption_accuracy, evaluate
 from neurobust.evaluation.suites import suite_for
+from neurobust.images import check_limits
 from neurobust.outputs import new_folder
 from neurobust.report import Report
 from neurobust.settings import at_least, recorded
@@ -124,7 +126,19 @@ class Robustness(Callback):
         if batch_idx == dataloader_idx == 0 and (self._seen is not None or self.every_n_epochs != 0):
             check_batch(batch)  # in the sanity check, if there is one, and so before any training
         if self._seen is not None and dataloader_idx == 0:
+            if batch_idx == 0 and trainer.state.fn != TrainerFn.FITTING:
+                self._try_model(trainer, pl_module, batch)
             self._seen.add(batch)
+
+    def _try_model(self, trainer: Trainer, model: LightningModule, batch: Any) -> None:
+        """Refuses what the evaluator would, before the model's own step fails on it or the images fill the memory."""
+        data = getattr(trainer, "datamodule", None)
+        dataset: Any = getattr(first_loader(trainer), "dataset", None)
+        if isinstance(data, ImageData) and data.name_of(dataset):
+            count = min(self.images or len(dataset), len(dataset))
+            check_limits("Set --robustness.images lower", (count, *batch[0].shape[1:]), 4)
+        with attacking(model, batch[0][:16], batch[1][:16], Threat.parse(self.norm, None), self.seed):
+            pass
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stage = "test" if trainer.testing else "val"

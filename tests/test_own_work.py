@@ -58,3 +58,11 @@ def test_an_own_network_is_trained_and_meets_an_own_attack(cli):
     assert record_of(cli(*validate, *QUICK))["class_names"] == ["0", "1", "2"]
     mine, pgd = record_of(cli(*attack))["attacks"]
     assert (mine["name"], mine["backward"], pgd["name"]) == ("mine", 5 * 4, "pgd")
+
+
+def test_pictures_that_do_not_fit_the_model_end_in_a_message(cli, capsys):
+    torch.save(runpy.run_path("my_nets.py")["Net"](8, 2).state_dict(), "net.pt")
+    np.savez("grey.npz", test_x=pixels(4, 8, 8), test_y=np.arange(4) % 2)
+    with pytest.raises(SystemExit, match="2"):
+        cli(*shlex.split(ATTACK_WEIGHTS.partition("--data")[0]), "--data", "Npz", "--data.root", "grey.npz")
+    assert "The model fails on images of shape (4, 1, 8, 8)" in capsys.readouterr().err

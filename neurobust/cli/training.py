@@ -175,6 +175,7 @@ def _replace_defaults(config: Any, values: Mapping[str, Any]) -> None:
     for name, given in vars(config.init_args).items():
         if name in values and name in parameters:
             default = parameters[name].default
+            default = None if default is inspect.Parameter.empty else default  # as the parser fills an untyped one
             if given in (default, list(default) if isinstance(default, tuple) else default):
                 config.init_args[name] = values[name]
         _replace_defaults(given, values)
