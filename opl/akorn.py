@@ -1,7 +1,8 @@
 """AKOrN: artificial Kuramoto oscillatory neurons (Miyato et al., ICLR 2025), with convolutional coupling."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
@@ -41,7 +42,7 @@ class AKOrN(nn.Module):
         deterministic: Start every image from one stored state, tiled to its size, not from a new random one.
         draws: In eval mode, give the log of the mean softmax of this many random starts.
         gradient_steps: In train mode, let the gradient through only the last so many steps of each layer, and into no
-            state before them. Eval mode, which attacks use, always has the exact gradient.
+            state before them. It does not touch eval mode, which attacks use.
     """
 
     stored_state: Tensor | None
@@ -66,7 +67,8 @@ class AKOrN(nn.Module):
         at_least(2, oscillator_dim=oscillator_dim, num_classes=num_classes)
         if oscillator_dim % 2 or channels % oscillator_dim:
             raise InputError(f"oscillator_dim must be even and divide channels ({channels}), not {oscillator_dim}.")
-        self.draws = draws
+        self.draws, self.gradient_steps = draws, gradient_steps
+        self._attack_steps: int | None = None
         widths = [channels * 2**layer for layer in range(layers)]
         self.feature_dim = widths[-1]
         self.stem = nn.Conv2d(in_channels, channels, 3, padding=1, bias=False)
@@ -74,7 +76,7 @@ class AKOrN(nn.Module):
             Convolution(width, 2 * width, 3, stride=2 if layer < 2 else 1) for layer, width in enumerate(widths[:-1])
         )
         self.oscillators = nn.ModuleList(
-            KuramotoLayer(width, oscillator_dim, steps, _KERNEL_SIZES[min(layer, 2)], shared_rotation, gradient_steps)
+            KuramotoLayer(width, oscillator_dim, steps, _KERNEL_SIZES[min(layer, 2)], shared_rotation)
             for layer, width in enumerate(widths)
         )
         self.readouts = nn.ModuleList(Readout(width) for width in widths)
@@ -127,13 +129,26 @@ class AKOrN(nn.Module):
         x = self._draw(drive) if initial_state is None else initial_state
         if x.shape != drive.shape:
             raise InputError(f"initial_state must have shape {tuple(drive.shape)}, not {tuple(x.shape)}.")
+        gradient_steps = self.gradient_steps if self.training else self._attack_steps
         for layer, (oscillators, readout) in enumerate(zip(self.oscillators, self.readouts, strict=True)):
             if layer:
                 transition = self.transitions[layer - 1]
                 x, drive = transition(x), transition(drive)
-            x = oscillators(x, drive, x is initial_state, energies, states)
+            x = oscillators(x, drive, x is initial_state, gradient_steps, energies, states)
             drive = readout(x, pooled=layer == len(self.readouts) - 1)
         return drive
+
+    def other_gradients(self) -> Mapping[str, AbstractContextManager[None]]:
+        """Offers the audit gradients through each layer's last steps alone. Earlier steps add mostly noise."""
+        return {"last step": self._through_last(1), "last 2 steps": self._through_last(2)}
+
+    @contextmanager
+    def _through_last(self, steps: int) -> Iterator[None]:
+        earlier, self._attack_steps = self._attack_steps, steps
+        try:
+            yield
+        finally:
+            self._attack_steps = earlier
 
     def _draw(self, like: Tensor) -> Tensor:
         batch, channels, height, width = like.shape

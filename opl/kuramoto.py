@@ -14,32 +14,30 @@ class KuramotoLayer(nn.Module):
     N consecutive channels are one oscillator. The rotation takes each channel pair (a, b) to w (b, -a).
     """
 
-    def __init__(
-        self,
-        channels: int,
-        oscillator_dim: int,
-        steps: int,
-        kernel_size: int,
-        shared_rotation: bool,
-        gradient_steps: int | None,
-    ) -> None:
+    def __init__(self, channels: int, oscillator_dim: int, steps: int, kernel_size: int, shared_rotation: bool) -> None:
         super().__init__()
-        self.oscillator_dim, self.steps, self.gradient_steps = oscillator_dim, steps, gradient_steps
+        self.oscillator_dim, self.steps = oscillator_dim, steps
         self.drive_norm = nn.GroupNorm(channels // oscillator_dim, channels)
         self.coupling = Convolution(channels, channels, kernel_size)
         self.rotation = nn.Parameter(torch.full((2,) if shared_rotation else (channels // 2, 2), 0.5**0.5))
 
     def forward(
-        self, x: Tensor, drive: Tensor, given: bool, energies: list[Tensor] | None, states: list[Tensor] | None
+        self,
+        x: Tensor,
+        drive: Tensor,
+        given: bool,
+        gradient_steps: int | None,
+        energies: list[Tensor] | None,
+        states: list[Tensor] | None,
     ) -> Tensor:
-        """Evolves the NCHW state `x`, which is `given` if a user chose it. See `AKOrN.features` for the two lists."""
+        """Evolves the NCHW state `x`, which is `given` if a user chose it. `AKOrN` explains the other arguments."""
         x = Unit.apply(x, self.oscillator_dim)
         drive = self.drive_norm(drive).to(drive.dtype, memory_format=torch.channels_last)
         couple = self.coupling.operator(x, self.steps)
         frequency = self.rotation.norm(dim=-1).to(x.dtype).expand(x.shape[1] // 2).contiguous()
         if states is not None:
             states.append(x)
-        cut = max(self.steps - self.gradient_steps, 0) if self.training and self.gradient_steps else -1
+        cut = -1 if gradient_steps is None else max(self.steps - gradient_steps, 0)
         for step in range(self.steps):
             if step <= cut:
                 x = x.detach()

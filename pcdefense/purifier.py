@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from neurobust import checkpoints
 from neurobust.attacks import Choice
 from neurobust.attacks.branches import choice_of
-from neurobust.attacks.transfer import objectives_of
+from neurobust.attacks.transfer import offered_objectives
 from neurobust.callbacks.batches import FirstImages
 from neurobust.classifier import Classifier
 from neurobust.data.splits import Split
@@ -112,7 +112,7 @@ class PCnetPurifier(Method):
         offered: dict[str, Callable[[Tensor], Tensor]] = {"around the purifier": self.classifier}
         if isinstance(self.network, Mixture):
             offered = {"the energies": self.network, **offered}
-        for name, objective in objectives_of(self.classifier):  # it may be a purifier itself
+        for name, objective in offered_objectives(self.classifier):  # it may be a purifier itself
             offered[f"{name}, of the classifier"] = partial(self._behind, objective)
         return offered
 

@@ -12,6 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+import neurobust
+from neurobust.attacks import PGD, Adaptive
+from neurobust.attacks.transfer import objectives_of
 from neurobust.muon import Muon, orthogonalised
 from opl import AKOrN, reference
 from opl.fast.convolution import Convolution
@@ -47,11 +50,39 @@ def test_training_has_the_gradient_of_a_plain_twin_with_detached_states(n, kept,
         assert_close(weight.grad, expected[name].double(), rtol=1e-5, atol=1e-7)
 
 
-def test_attacks_get_the_exact_gradient():
+def test_eval_mode_has_the_exact_gradient():
     cut, whole = AKOrN(4, gradient_steps=1).eval(), AKOrN(4).eval()
     whole.load_state_dict(cut.state_dict())
     images, state = torch.rand(2, 3, 8, 8, requires_grad=True), torch.randn(2, 4, 8, 8)
     assert_close(*(torch.autograd.grad(net(images, state).sum(), images) for net in (cut, whole)))
+
+
+@pytest.mark.parametrize(("name", "kept"), [("last step", 1), ("last 2 steps", 2)])
+def test_attacks_are_offered_the_cut_gradient_of_the_whole_model_around_an_akorn(name, kept):
+    (ours, plain), before, after = twins(2, kept), nn.Conv2d(1, 3, 1), nn.Linear(10, 3)
+    ours.stored_state = torch.randn(4, 8, 8)
+    model, images = nn.Sequential(before, ours, after).eval(), torch.rand(2, 1, 8, 8, requires_grad=True)
+
+    def gradient(logits):
+        return torch.autograd.grad(logits.sum(), images)[0]
+
+    exact, logits = gradient(model(images)), dict(objectives_of(model))[name](images)
+    assert torch.equal(logits, model(images))
+    assert_close(gradient(logits), gradient(after(plain.eval()(before(images), ours.stored_state.expand(2, 4, 8, 8)))))
+    assert torch.equal(gradient(model(images)), exact)
+
+
+def test_the_bundled_opl_model_falls_to_the_cut_gradient_and_not_to_the_exact_one():
+    model, images = (
+        neurobust.load("opl-cifar10"),
+        nn.functional.interpolate(torch.rand(8, 3, 4, 4), 32, mode="bilinear"),
+    )
+    labels = sum(model(images) for _ in range(8)).argmax(1)
+    attacks = {"exact": PGD(5, 1), "cut": Adaptive("last step", PGD(5, 1))}
+    exact, cut = (
+        row["accuracy"]["value"] for row in neurobust.evaluate(model, images, labels, attacks).record["attacks"]
+    )
+    assert cut < 0.1 < 0.3 < exact
 
 
 @pytest.mark.parametrize("kept", [1, 2, 5])

@@ -1,8 +1,9 @@
 """Attacks that take their gradient from a stand-in for the model."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
@@ -28,7 +29,32 @@ class OffersObjectives(Protocol):
         ...
 
 
+@runtime_checkable
+class OffersGradients(Protocol):
+    """A part of a model that can give the same outputs with a more useful gradient."""
+
+    def other_gradients(self) -> Mapping[str, AbstractContextManager[None]]:
+        """Named contexts, inside each of which the module has that gradient."""
+        ...
+
+
 def objectives_of(model: nn.Module) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    """The objectives that the model offers, then its own logits with each other gradient that a part of it offers."""
+    yield from offered_objectives(model)
+    parts = [module for module in model.modules() if isinstance(module, OffersGradients)]
+
+    def with_gradient(name: str, images: Tensor) -> Tensor:
+        with ExitStack() as contexts:
+            for offers in (part.other_gradients() for part in parts):
+                if name in offers:
+                    contexts.enter_context(offers[name])
+            return model(images)
+
+    for name in dict.fromkeys(name for part in parts for name in part.other_gradients()):
+        yield name, partial(with_gradient, name)
+
+
+def offered_objectives(model: nn.Module) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
     """What the model, or the outermost module in it that has any, offers."""
     offering = next((module for module in model.modules() if isinstance(module, OffersObjectives)), None)
     yield from () if offering is None else offering.adaptive_objectives().items()
@@ -75,7 +101,7 @@ class Transfer(Attack):
 
 @dataclass(frozen=True)
 class Adaptive(Attack):
-    """PGD on one of the objectives that the model offers through `adaptive_objectives`.
+    """PGD on one of the objectives that the model offers through `adaptive_objectives` or `other_gradients`.
 
     Args:
         objective: Its name.

@@ -55,7 +55,7 @@ def _of_gradient(seen: Probe) -> Iterator[str]:
     if seen.noisy:
         yield (
             f"Gradient masking: two estimates of the gradient at one image, of {PROBE_DRAWS} draws each, have a cosine "
-            f"of {seen.agreement:.2f}. The gradient is mostly noise, so attacks that follow it wander."
+            f"of {seen.agreement:z.2f}. The gradient is mostly noise, so attacks that follow it wander."
         )
     if seen.misleading:
         yield (

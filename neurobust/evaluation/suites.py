@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import BPDA, PGD, Adaptive, Attack, AutoAttack, Distilled, Square
-from neurobust.attacks.transfer import objectives_of, straight_through
+from neurobust.attacks.transfer import objectives_of, offered_objectives, straight_through
 from neurobust.errors import InputError
 from neurobust.evaluation.masking import outdone
 from neurobust.evaluation.probe import Probe, discrete_attacks, probe
@@ -47,9 +47,11 @@ def white_box(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
     elif seen.zero + seen.not_finite < 1:
         yield from on_standing("PGD", PGD(scaled(10), 4))  # little is expected; it shows what the masking is worth
 
-    objectives = [name for name, _ in objectives_of(state.context.target.model)]
-    for name in objectives:
-        yield from on_standing(f"Adaptive: {name}", Adaptive(name, PGD(scaled(40), 4, targets=2)))
+    objectives = dict(offered_objectives(target.model))
+    for name, _ in objectives_of(target.model):
+        # Another gradient of the model's own logits is cheap: it does its work in few steps, or not at all.
+        pgd = PGD(scaled(40), 4, targets=2) if name in objectives else PGD(max(scaled(20), 5), 2)
+        yield from on_standing(f"Adaptive: {name}", Adaptive(name, pgd))
     discrete = discrete_attacks(state.context)
     # Behind a hard part, the model's logits do not show which classes are near, so each objective also picks its own.
     for name in objectives if discrete else ():
