@@ -135,7 +135,7 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
     except Exception as error:  # a damaged file fails in the zip reader, the unpickler or beyond
         raise InputError(
             f"{path} cannot be opened: it is truncated, is not a PyTorch file, or holds more than tensors and "
-            f"plain data ({type(error).__name__})."
+            f"plain data ({type(error).__name__}). Of a whole module, save its state_dict()."
         ) from error
     if not isinstance(saved, dict):
         raise InputError(f"{path} holds a {type(saved).__name__}, not a checkpoint.")

@@ -95,6 +95,8 @@ class Method(LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
         loss = outputs.get("loss") if isinstance(outputs, dict) else None
+        if self.trainer.scaler is not None:  # it skips a step that overflows in float16, and training goes on
+            return
         if loss is not None and not self.trainer.strategy.reduce_boolean_decision(bool(loss.isfinite())):
             raise self._diverged("the loss")
 

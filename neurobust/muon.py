@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from neurobust.errors import InputError
+
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.999
 _QUINTIC = (3.4445, -4.775, 2.0315)
 
@@ -24,7 +26,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class Muon(Optimizer):
-    """Moves each convolution along its orthogonalised Nesterov momentum, so each filter by about the learning rate.
+    """Moves each convolution along its orthogonalised Nesterov momentum, as a matrix with a row for each filter.
 
     Weight decay is decoupled, and shrinks only the convolutions. `torch.optim.Muon` takes only matrices, and works in
     bfloat16, which most CPUs emulate.
@@ -32,6 +34,8 @@ class Muon(Optimizer):
 
     def __init__(self, weights: Iterable[Tensor], learning_rate: float, weight_decay: float = 0.0) -> None:
         super().__init__(weights, {"lr": learning_rate, "weight_decay": weight_decay})
+        if any(weight.dtype == torch.float16 for weight in self.param_groups[0]["params"]):
+            raise InputError("Muon's arithmetic underflows in float16 weights. Use a mixed precision.")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()

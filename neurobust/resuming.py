@@ -6,6 +6,7 @@ from typing import Any
 from neurobust.checkpoints import Checkpoint
 from neurobust.data import ImageData
 from neurobust.errors import InputError
+from neurobust.settings import arguments_of
 
 # Stored in checkpoints, so that `fit --ckpt_path` goes on as the run began.
 TRAINER_SETTINGS = (
@@ -35,6 +36,8 @@ def check_data(stored: Checkpoint, data: ImageData) -> None:
     for label, (old, new) in enumerate(pairs):
         if old.casefold() != new.casefold() and str(label) not in (old, new):
             raise InputError(f"Class {label} was {old!r} when {stored.path} was trained, and is {new!r} in this data.")
+    if then["root"] == now["root"] and then["sizes"] and arguments_of(data).get("test_only") and not now["sizes"]:
+        raise InputError(f"{stored.path} was trained on pictures in {data.root}, so they cannot all be test images.")
     if data.evaluation_split()[0] == "held-out" and then["root"] == now["root"] and then["sizes"] != now["sizes"]:
         raise InputError(
             f"{stored.path} was trained with another held_out, or on another number of images, so images that are "

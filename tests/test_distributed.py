@@ -55,7 +55,7 @@ def test_two_ranks_keep_weights_batchnorm_and_the_slow_encoder_in_step(tmp_path,
     for encoder in ("encoder", "slow_encoder"):
         assert {f"xphinet.{encoder}.backbone.{key}" for key in (coupling, statistics)} <= moved
 
-    stage = ["AKOrNClassifier", "opl/finetune-cifar10", f"--model.pretrained={checkpoint}"]
+    stage = ["AKOrNClassifier", "opl/finetune-cifar10", "-c", "opl/fast", f"--model.pretrained={checkpoint}"]
     _, tuned, moved = on_two_ranks(tmp_path, data_root, *stage)
     assert {f"network.{key}" for key in (coupling, statistics, "head.weight")} <= moved
     assert torch.equal(

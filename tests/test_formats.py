@@ -36,6 +36,11 @@ def test_a_format_1_pretraining_starts_a_fine_tuning():
     assert_close(network.stem.weight, stored["xphinet.slow_encoder.backbone.stem.weight"])
 
 
+def test_a_format_1_pretraining_resumes(cli):
+    files = ["--ckpt_path", FORMAT_1 / "xphinet.ckpt", "--data.root", FORMAT_1 / "noise.npz"]
+    assert torch.load(cli("fit", *files, "--trainer.max_epochs", 2) / "last.ckpt")["epoch"] == 1
+
+
 def test_a_format_1_report_renders(tmp_path):
     report = neurobust.Report.load(FORMAT_1)
     assert f"{report.robust_accuracy:.1%}" in Comparison([report]).save(tmp_path).read_text(encoding="utf-8")

@@ -12,6 +12,8 @@ import torch
 from miniature import QUICK, pixels, record_of
 from PIL import Image
 
+from neurobust.data import ImageFolder
+
 PAGE = (Path(__file__).parents[1] / "docs" / "data.md").read_text(encoding="utf-8")
 FILES = re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", PAGE, re.DOTALL)
 ATTACK_WEIGHTS, FIT, VALIDATE, OWN_ATTACK = re.findall("^neurobust (.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
@@ -66,3 +68,22 @@ def test_pictures_that_do_not_fit_the_model_end_in_a_message(cli, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli(*shlex.split(ATTACK_WEIGHTS.partition("--data")[0]), "--data", "Npz", "--data.root", "grey.npz")
     assert "The model fails on images of shape (4, 1, 8, 8)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("place", ["val", "val/images"])
+def test_a_val_folder_that_is_not_sorted_into_the_classes_is_passed_over(place, tmp_path):
+    for folder in ("train/cat", "train/dog", place):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(tmp_path / folder / "one.png")
+    assert ImageFolder(tmp_path).contents.test is None
+
+
+def test_pictures_that_a_checkpoint_was_trained_on_cannot_become_its_test_images(cli):
+    for number in range(20):
+        Path("flat", str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), number).save(f"flat/{number % 2}/{number}.png")
+    run = cli(
+        "fit", "-c", "baseline/fc-mnist", "--data", "ImageFolder", "--data.root", "flat", "--trainer.max_steps", 1
+    )
+    refusal = cli.fails("validate", "--ckpt_path", run / "last.ckpt", "--data.test_only", "true")
+    assert "cannot all be test images" in refusal

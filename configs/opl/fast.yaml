@@ -1,5 +1,5 @@
 # Stack last on either OPL stage. The gradient through AKOrN's early steps is noise, so this leaves it out, and uses Muon.
-# The network is the paper's; the way it is trained is not.
+# The network is the paper's; the way it is trained is not. The learning rate was chosen for fine-tuning.
 model:
   init_args:
     network:

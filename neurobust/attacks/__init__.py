@@ -11,7 +11,7 @@ from neurobust.attacks.noise import GaussianNoise
 from neurobust.attacks.square import Square
 from neurobust.attacks.target import Target
 from neurobust.attacks.threat import Threat
-from neurobust.attacks.transfer import BPDA, Adaptive, OffersObjectives, Transfer
+from neurobust.attacks.transfer import BPDA, Adaptive, AdaptiveBPDA, OffersGradients, OffersObjectives, Transfer
 
 __all__ = [
     "BIM",
@@ -19,6 +19,7 @@ __all__ = [
     "FGSM",
     "PGD",
     "Adaptive",
+    "AdaptiveBPDA",
     "Attack",
     "AutoAttack",
     "BranchSearch",
@@ -27,6 +28,7 @@ __all__ = [
     "Distilled",
     "GaussianNoise",
     "OffersChoice",
+    "OffersGradients",
     "OffersObjectives",
     "PixelFlips",
     "Square",

@@ -116,6 +116,14 @@ class Adaptive(Attack):
 
 
 @dataclass(frozen=True)
+class AdaptiveBPDA(Adaptive):
+    """`Adaptive`, with the objective's preprocessing as the identity on the way back."""
+
+    def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        return self.pgd.search(straight_through(by_objective(target, self.objective)), target, images, labels, threat)
+
+
+@dataclass(frozen=True)
 class BPDA(Attack):
     """PGD that treats all preprocessing as the identity on the way back (Athalye et al.).
 

@@ -18,6 +18,10 @@ from neurobust.settings import at_least, recorded
 _INSTEAD_OF_TEST = ("val", "valid", "validation")
 
 
+def _classes_in(folder: Path) -> set[str]:
+    return {class_name(path.name) for path in subfolders(folder)}
+
+
 def _contents(splits: dict[str, Split], class_names: list[str], source: Path) -> Contents:
     if len(class_names) < 2:
         raise InputError(f"{source} has {len(class_names)} class; a classifier needs at least 2.")
@@ -114,5 +118,7 @@ class ImageFolder(ImageData):
         folders: dict[str, Path] = {split: inside[split] for split in ("train", "test") if split in inside}
         if folders or len(inside) == 1:  # among other folders, `valid` is a class
             for name in filter(inside.__contains__, _INSTEAD_OF_TEST):
-                folders.setdefault("test", inside[name])
+                # ImageNet's val folder, for one, is not sorted into classes.
+                if "train" not in folders or set() < _classes_in(inside[name]) <= _classes_in(folders["train"]):
+                    folders.setdefault("test", inside[name])
         return folders or {"test" if self.test_only else "train": self.root}

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from neurobust.attacks import BPDA, PGD, Adaptive, Attack, AutoAttack, Distilled, Square
+from neurobust.attacks import BPDA, PGD, Adaptive, AdaptiveBPDA, Attack, AutoAttack, Distilled, Square
 from neurobust.attacks.transfer import objectives_of, offered_objectives, straight_through
 from neurobust.errors import InputError
 from neurobust.evaluation.masking import outdone
@@ -48,10 +48,13 @@ def white_box(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
         yield from on_standing("PGD", PGD(scaled(10), 4))  # little is expected; it shows what the masking is worth
 
     objectives = dict(offered_objectives(target.model))
-    for name, _ in objectives_of(target.model):
-        # Another gradient of the model's own logits is cheap: it does its work in few steps, or not at all.
-        pgd = PGD(scaled(40), 4, targets=2) if name in objectives else PGD(max(scaled(20), 5), 2)
-        yield from on_standing(f"Adaptive: {name}", Adaptive(name, pgd))
+    for name in objectives:
+        yield from on_standing(f"Adaptive: {name}", Adaptive(name, PGD(scaled(40), 4, targets=2)))
+    brief = PGD(max(scaled(20), 5), 2)  # another gradient of the same logits does its work in few steps, or not at all
+    for name in (name for name, _ in objectives_of(target.model) if name not in objectives):
+        yield from on_standing(f"Adaptive: {name}", Adaptive(name, brief))
+        if objectives or seen.missing:
+            yield from on_standing(f"BPDA: {name}", AdaptiveBPDA(name, brief))
     discrete = discrete_attacks(state.context)
     # Behind a hard part, the model's logits do not show which classes are near, so each objective also picks its own.
     for name in objectives if discrete else ():
