@@ -56,7 +56,8 @@ for step; do
         clean) measure "$model" clean 10000 --robustness.attacks {} --robustness.draws 1 ;;
         noise) measure "$model" noise 1000 -c eval/gaussian-noise --robustness.draws 1 ;;
         audit) measure "$model" audit 256 -c eval/audit ;;
-        autoattack-rand) measure "$model" autoattack-rand 64 -c eval/autoattack-rand ;;
+        autoattack-rand) measure "$model" autoattack-rand "$([ "$model" = akorn-n4 ] && echo 32 || echo 64)" \
+            -c eval/autoattack-rand ;;
         *) echo "There is no measurement named $kind." >&2 && exit 2 ;;
     esac
 done

@@ -113,7 +113,7 @@ def evaluate(
             key = identity.digest(inputs, settings, rest, version("neurobust"), str(torch.__version__))
             work.folder = Path(resume_dir).expanduser() / key
 
-        state, seen = WorstCase(context, draws), probe(context)
+        state, seen = WorstCase(context, draws, bool(attacks or budgets or len(steps_sweep))), probe(context)
 
         def run(state: WorstCase) -> None:
             for stage in suite(state, seen, effort):

@@ -42,14 +42,18 @@ class Outcome:
 class WorstCase:
     """The state of an evaluation at one budget. It starts from the clean images.
 
+    Args:
+        attacked: Whether any attack will run. If none will, a random model needs no draws to choose by.
+
     Attributes:
         images: The worst candidate so far.
         margins: Its margins on the choosing draws, (images, draws).
         predictions: Its classes on the scoring draws, (images, draws).
     """
 
-    def __init__(self, context: Context, draws: int) -> None:
+    def __init__(self, context: Context, draws: int, attacked: bool = True) -> None:
         self.context, self.draws = context, draws
+        self._choosing_draws = _CHOOSING_DRAWS if attacked else 1
         self.outcomes: list[Outcome] = []
         self._prepared: dict[str, tuple[Attack, Attack]] = {}
         batches = context.batches(torch.arange(len(context.labels)))
@@ -139,7 +143,7 @@ class WorstCase:
         """The same batch meets the same draws, clean or attacked."""
         target, work = self.context.target, self.context.work
         with seeded(derive_seed(work.seed, "judging", int(batch[0])), work.device), exact_float32():
-            choosing = target.logits(images, _CHOOSING_DRAWS)
+            choosing = target.logits(images, self._choosing_draws)
             scoring = target.logits(images, self.draws) if target.random else choosing
         margins = losses.margin(choosing, self.context.labels[batch].to(work.device)).nan_to_num(math.inf, math.inf)
         return margins.T.cpu(), losses.predictions(scoring).T.cpu()
