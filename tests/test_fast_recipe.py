@@ -21,6 +21,10 @@ from opl.fast.convolution import Convolution
 from opl.flops import passes
 
 
+def blurs(count):
+    return nn.functional.interpolate(torch.rand(count, 3, 4, 4), 32, mode="bilinear")
+
+
 def twins(n, kept):
     """Ours, and a plain one of 3 steps whose states are detached up to the one that enters the kept steps."""
     plain, ours = PlainAKOrN(4, n, 3, 2), AKOrN(4, n, 3, 2, gradient_steps=kept)
@@ -73,16 +77,25 @@ def test_attacks_are_offered_the_cut_gradient_of_the_whole_model_around_an_akorn
 
 
 def test_the_bundled_opl_model_falls_to_the_cut_gradient_and_not_to_the_exact_one():
-    model, images = (
-        neurobust.load("opl-cifar10"),
-        nn.functional.interpolate(torch.rand(8, 3, 4, 4), 32, mode="bilinear"),
-    )
+    model, images = neurobust.load("opl-cifar10"), blurs(8)
     labels = sum(model(images) for _ in range(8)).argmax(1)
     attacks = {"exact": PGD(5, 1), "cut": Adaptive("last step", PGD(5, 1))}
     exact, cut = (
         row["accuracy"]["value"] for row in neurobust.evaluate(model, images, labels, attacks).record["attacks"]
     )
     assert cut < 0.1 < 0.3 < exact
+
+
+def test_the_audit_joins_bpda_to_the_cut_gradient_where_preprocessing_hides_it():
+    class Detach(nn.Module):
+        def forward(self, images):
+            return images.detach()
+
+    model, images = nn.Sequential(Detach(), neurobust.load("opl-cifar10")), blurs(4)
+    labels = sum(model(images) for _ in range(8)).argmax(1)
+    rows = neurobust.evaluate(model, images, labels, effort=0.002, draws=4).record["attacks"]
+    left = {row["name"]: row["accuracy"]["value"] for row in rows}
+    assert left["BPDA: last step"] < 0.2 < left["Adaptive: last step"]
 
 
 @pytest.mark.parametrize("kept", [1, 2, 5])
