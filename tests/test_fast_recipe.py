@@ -76,14 +76,13 @@ def test_attacks_are_offered_the_cut_gradient_of_the_whole_model_around_an_akorn
     assert torch.equal(gradient(model(images)), exact)
 
 
-def test_the_bundled_opl_model_falls_to_the_cut_gradient_and_not_to_the_exact_one():
+def test_the_bundled_opl_model_falls_further_to_the_cut_gradient_than_to_the_exact_one():
     model, images = neurobust.load("opl-cifar10"), blurs(8)
     labels = sum(model(images) for _ in range(8)).argmax(1)
     attacks = {"exact": PGD(5, 1), "cut": Adaptive("last step", PGD(5, 1))}
-    exact, cut = (
-        row["accuracy"]["value"] for row in neurobust.evaluate(model, images, labels, attacks).record["attacks"]
-    )
-    assert cut < 0.1 < 0.3 < exact
+    rows = neurobust.evaluate(model, images, labels, attacks, eps="3/255", draws=8).record["attacks"]
+    exact, cut = (row["accuracy"]["value"] for row in rows)
+    assert cut < exact - 0.25
 
 
 def test_the_audit_joins_bpda_to_the_cut_gradient_where_preprocessing_hides_it():

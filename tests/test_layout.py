@@ -22,7 +22,8 @@ LAYERS = [
     "attacks state_dicts",
     "report data networks checkpoints",
     "assets averaging caching gradients images metering notices optimizers outputs settings",
-    "errors lazy muon",
+    "muon",
+    "errors lazy",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 SOURCES = {

@@ -1,0 +1,150 @@
+"""Rewrites the tables of the README and docs/results.md from the records in this folder.
+
+python results/tables.py
+
+A table stands between `<!-- table NAME -->` and `<!-- end -->`. NAME is a function below.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from neurobust import Report
+from neurobust.evaluation.statistics import estimate
+from neurobust.report.tables import Record, Row, as_markdown, logged_accuracy
+
+HERE = Path(__file__).parent
+PAGES = [HERE.parent / "README.md", HERE.parent / "docs" / "results.md"]
+# Each model's title, and the OPL paper's clean and robust accuracy for it at 128 channels (Tables 5 and 6).
+MODELS = {
+    "opl": ("OPL", "86.81 / 76.63"),
+    "akorn": ("AKOrN alone", "84.99 / 64.98"),
+    "akorn-adam": ("AKOrN alone, tuned Adam", "84.99 / 64.98"),
+    "akorn-n4": ("AKOrN alone, N = 4", "91.85 / 0.05"),
+    "adversarial": ("ResNet, adversarially trained", "none"),
+}
+RECIPES = {"recipe-paper": "the paper's", "akorn-adam": "tuned Adam", "recipe-fast": "fast", "akorn": "fast, longer"}
+
+
+def record(model: str, kind: str) -> Record:
+    return Report.load(HERE / "cifar10" / model / kind).record
+
+
+def accuracy(run: Record, which: str) -> dict[str, float]:
+    return run["accuracy"]["expected"][which]
+
+
+def plain(figure: dict[str, float]) -> str:
+    return f"{100 * figure['value']:.1f}"
+
+
+def with_interval(figure: dict[str, float]) -> str:
+    return f"{plain(figure)} ({100 * figure['low']:.1f} to {100 * figure['high']:.1f})"
+
+
+def logged(run: Record) -> dict[str, float]:
+    images, share = run["data"]["images"], logged_accuracy(run)
+    return estimate(torch.arange(images) < round(share * images))
+
+
+def agreement(run: Record) -> str:
+    return f"{run['probe']['agreement']:z.2f}"
+
+
+def cost(run: Record) -> dict[str, Any]:
+    """Pretraining, if any, comes first."""
+    own = run["model"]["training_cost"]
+    stages = [*own["sources"].values(), own]
+    return {
+        "training images": " + ".join(f"{stage['images']:,}" for stage in stages),
+        "CPU minutes": " + ".join(f"{stage['cpu_seconds'] / 60:.1f}" for stage in stages),
+    }
+
+
+def headlines() -> list[Row]:
+    return [
+        {
+            "model": title,
+            "clean": plain(accuracy(record(model, "clean"), "clean")),
+            "the paper's protocol": with_interval(logged(record(model, "autoattack-rand"))),
+            "audit": with_interval(accuracy(record(model, "audit"), "robust")),
+            "the paper's clean / robust": paper,
+        }
+        for model, (title, paper) in MODELS.items()
+    ]
+
+
+def training() -> list[Row]:
+    runs = {model: record(model, "clean") for model in MODELS}
+    return [
+        {
+            "model": title,
+            **cost(runs[model]),
+            "clean": with_interval(accuracy(runs[model], "clean")),
+            "gradient agreement": agreement(runs[model]),
+            "the paper's clean / robust": paper,
+        }
+        for model, (title, paper) in MODELS.items()
+    ]
+
+
+def protocol() -> list[Row]:
+    runs = {title: record(model, "autoattack-rand") for model, (title, _) in MODELS.items()}
+    return [
+        {
+            "model": title,
+            "images": run["data"]["images"],
+            "clean": plain(accuracy(run, "clean")),
+            "as logged": with_interval(logged(run)),
+            "its images re-scored": with_interval(run["attacks"][0]["accuracy"]),
+        }
+        for title, run in runs.items()
+    ]
+
+
+def audit() -> list[Row]:
+    runs = {title: record(model, "audit") for model, (title, _) in MODELS.items()}
+    return [
+        {
+            "model": title,
+            "images": run["data"]["images"],
+            "clean": plain(accuracy(run, "clean")),
+            "after its first stage, PGD": plain(run["attacks"][0]["accuracy"]),
+            "audit": with_interval(accuracy(run, "robust")),
+            "masking warnings": len(run["warnings"]),
+        }
+        for title, run in runs.items()
+    ]
+
+
+def noise() -> list[Row]:
+    curves = {title: record(model, "noise")["curves"]["noise"] for model, (title, _) in MODELS.items()}
+    return [
+        {"model": title} | {f"{point['at']:g}": plain(point["accuracy"]) for point in curve}
+        for title, curve in curves.items()
+    ]
+
+
+def recipes() -> list[Row]:
+    runs = {title: record(model, "clean") for model, title in RECIPES.items()}
+    return [
+        {"recipe": title, **cost(run), "test accuracy": plain(accuracy(run, "clean")), "agreement": agreement(run)}
+        for title, run in runs.items()
+    ]
+
+
+def rewritten(page: Path) -> str:
+    tables = {table.__name__: table for table in (headlines, training, protocol, audit, noise, recipes)}
+    return re.sub(
+        r"(<!-- table (\w+) -->).*?(<!-- end -->)",
+        lambda found: f"{found[1]}\n\n{as_markdown(tables[found[2]]())}\n{found[3]}",
+        page.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(rewritten(page), encoding="utf-8")
