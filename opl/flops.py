@@ -31,13 +31,13 @@ def _products(module: nn.Module) -> int:
 
 def _akorn(network: AKOrN, height: int, width: int) -> Passes:
     """From the shapes of its weights, since its fast convolutions do other arithmetic."""
+    steps, kept = (arguments_of(network)[name] for name in ("steps", "gradient_steps"))
     stem = _products(network.stem) * height * width
     first_coupling = _products(network.oscillators[0]) * height * width
     forward, cut = stem + _products(network.head), 0
     for layer, (oscillators, readout) in enumerate(zip(network.oscillators, network.readouts, strict=True)):
         if layer in (1, 2):
             height, width = -(-height // 2), -(-width // 2)
-        steps, kept = (arguments_of(network)[name] for name in ("steps", "gradient_steps"))
         coupling, transition = _products(oscillators), _products(network.transitions[layer - 1]) if layer else 0
         forward += (2 * transition + steps * coupling + _products(readout)) * height * width  # of state and of drive
         if kept:

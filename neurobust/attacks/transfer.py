@@ -39,8 +39,13 @@ class OffersGradients(Protocol):
 
 
 def objectives_of(model: nn.Module) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
-    """The objectives that the model offers, then its own logits with each other gradient that a part of it offers."""
+    """All that `Adaptive` can name."""
     yield from offered_objectives(model)
+    yield from offered_gradients(model)
+
+
+def offered_gradients(model: nn.Module) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    """The model's own logits, with each other gradient that a part of it offers."""
     parts = [module for module in model.modules() if isinstance(module, OffersGradients)]
 
     def with_gradient(name: str, images: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import BPDA, PGD, Adaptive, AdaptiveBPDA, Attack, AutoAttack, Distilled, Square
-from neurobust.attacks.transfer import objectives_of, offered_objectives, straight_through
+from neurobust.attacks.transfer import offered_gradients, offered_objectives, straight_through
 from neurobust.errors import InputError
 from neurobust.evaluation.masking import outdone
 from neurobust.evaluation.probe import Probe, discrete_attacks, probe
@@ -51,7 +51,7 @@ def white_box(state: WorstCase, seen: Probe, effort: float) -> Iterator[Stage]:
     for name in objectives:
         yield from on_standing(f"Adaptive: {name}", Adaptive(name, PGD(scaled(40), 4, targets=2)))
     brief = PGD(max(scaled(20), 5), 2)  # another gradient of the same logits does its work in few steps, or not at all
-    for name in (name for name, _ in objectives_of(target.model) if name not in objectives):
+    for name, _ in offered_gradients(target.model):
         yield from on_standing(f"Adaptive: {name}", Adaptive(name, brief))
         if objectives or seen.missing:
             yield from on_standing(f"BPDA: {name}", AdaptiveBPDA(name, brief))
