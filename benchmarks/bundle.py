@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 import neurobust
-from neurobust import assets, checkpoints
-from neurobust.outputs import replacing
+from neurobust import assets
+from neurobust.storage import checkpoints
+from neurobust.storage.files import replacing
 
 KEPT = ("epoch", "global_step", "pytorch-lightning_version", "neurobust")
 IN_PLACE_OF_PATHS = {"root": "data", "pretrained": None}  # the pretraining's recipe stays, among the sources

@@ -10,8 +10,8 @@ from functools import partial
 
 import torch
 from measuring import Job, compare
-from pcnet_plain import explicit_euler
 from torch import Tensor
+from twins import explicit_euler
 
 import neurobust
 from neurobust.data import CIFAR10, MNIST

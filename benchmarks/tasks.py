@@ -8,23 +8,23 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import plain_data
 import torch
 import torch.nn.functional as F
 from measuring import Job
-from plain import PlainAKOrN
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 from torchattacks import EOTPGD
+from twins import PlainAKOrN
+from twins import augmentation as plain_data
 
 import neurobust
 from neurobust.attacks import PGD
-from neurobust.attacks.isolation import exact_float32
 from neurobust.cli import main
 from neurobust.cli.precision import default_precision
 from neurobust.data import Npz
 from neurobust.data.augmentation import plain_view
-from neurobust.method import Method
+from neurobust.runtime.devices import exact_float32
+from neurobust.training.method import Method
 from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain, akorn
 from opl.xphinet import XPhiNet
 

@@ -9,8 +9,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from neurobust.attacks.context import checked_images
 from neurobust.errors import InputError
+from neurobust.inspection.context import checked_images
 
 
 def check_batch(batch: Any) -> None:

@@ -7,12 +7,12 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from neurobust.attacks.isolation import derive_seed, seeded
 from neurobust.data import ImageData
 from neurobust.data.splits import Split
 from neurobust.errors import InputError
 from neurobust.evaluation.features import effective_rank, nearest_class, spread
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.seeds import derive_seed, seeded
+from neurobust.runtime.settings import at_least, recorded
 
 _LEAST_SPREAD = 0.1
 _LEAST_RANK = 1.2  # one axis then holds over 90% of the variance

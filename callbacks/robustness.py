@@ -9,17 +9,18 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from neurobust.attacks import Attack, Threat
-from neurobust.attacks.context import attacking
 from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
 from neurobust.callbacks.subject import subject_of
 from neurobust.data import CIFAR10C, ImageData
+from neurobust.data.images import check_limits
 from neurobust.errors import InputError
 from neurobust.evaluation import corruption_accuracy, evaluate
 from neurobust.evaluation.suites import suite_for
-from neurobust.images import check_limits
-from neurobust.outputs import new_folder
+from neurobust.inspection.context import attacking
 from neurobust.report import Report
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, recorded
+from neurobust.storage.files import new_folder
+from neurobust.threats import Norm
 
 _TRACKED_IMAGES = 256
 _NOT_MEASURED = -1.0  # below any accuracy, so that no checkpoint is kept for a figure from an earlier epoch
@@ -33,7 +34,7 @@ class Robustness(Callback):
     Args:
         attacks: A suite (audit, pgd, autoattack, autoattack-rand, or a paper's) or a dict of attacks. The default is
             pgd in fit, else audit.
-        norm: linf or l2.
+        norm: linf, l2, or a Norm of your own.
         eps: The budget, such as 8/255. The default is 8/255 (linf) or 0.5 (l2), and on MNIST 0.1 or 1.5.
         images: How many images to attack. The default is 256 in fit, else all.
         every_n_epochs: In fit, attack after every this many epochs (1 by default) and the last validation. 0 is never.
@@ -57,7 +58,7 @@ class Robustness(Callback):
     def __init__(
         self,
         attacks: str | dict[str, Attack] | None = None,
-        norm: str = "linf",
+        norm: Norm | str = "linf",
         eps: float | str | None = None,
         images: int | None = None,
         every_n_epochs: int | None = None,
@@ -72,7 +73,7 @@ class Robustness(Callback):
         resume_dir: str | Path | None = None,
         noise_sweep: Sequence[float] = (),
     ) -> None:
-        suite_for("pgd" if attacks is None else attacks)
+        suite_for("pgd" if attacks is None else attacks, Threat.parse(norm, eps))
         for budget in (eps, *eps_sweep):
             self.norm = Threat.parse(norm, budget).norm
         at_least(0, every_n_epochs=every_n_epochs, noise_sweep=min(noise_sweep, default=None))
@@ -181,7 +182,7 @@ class Robustness(Callback):
             labels,
             ("pgd" if fitting else "audit") if self.attacks is None else self.attacks,
             self.norm,
-            ours.usual_eps.get(self.norm) if ours and self.eps is None else self.eps,
+            ours.usual_eps.get(self.norm.name) if ours and self.eps is None else self.eps,
             self.seed,
             ours.contents.train.images if ours and ours.contents.train else None,
             subject=subject_of(trainer, model, ours, split, self.name),

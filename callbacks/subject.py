@@ -4,8 +4,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from neurobust.data import ImageData
 from neurobust.evaluation import Subject
-from neurobust.metering import without_costs
-from neurobust.settings import describe
+from neurobust.runtime.settings import describe
+from neurobust.training.metering import without_costs
 
 
 def subject_of(

@@ -2,24 +2,28 @@
 
 from typing import TYPE_CHECKING
 
-from neurobust.lazy import exports
+from neurobust.runtime.lazy import exports
 
 if TYPE_CHECKING:
-    from neurobust.checkpoints import load
-    from neurobust.classifier import Classifier
     from neurobust.errors import InputError
     from neurobust.evaluation import evaluate
     from neurobust.report import Report
-    from neurobust.settings import recorded
+    from neurobust.runtime.settings import recorded
+    from neurobust.storage.checkpoints import load
+    from neurobust.training.classifier import Classifier
+    from neurobust.training.method import Method
 
-__all__ = ["Classifier", "InputError", "Report", "evaluate", "load", "recorded"]
+__all__ = ["Classifier", "InputError", "Method", "Report", "evaluate", "load", "recorded"]
 
 __getattr__ = exports(
     __name__,
-    checkpoints=["load"],
-    classifier=["Classifier"],
-    errors=["InputError"],
-    evaluation=["evaluate"],
-    report=["Report"],
-    settings=["recorded"],
+    {
+        "errors": ["InputError"],
+        "evaluation": ["evaluate"],
+        "report": ["Report"],
+        "runtime.settings": ["recorded"],
+        "storage.checkpoints": ["load"],
+        "training.classifier": ["Classifier"],
+        "training.method": ["Method"],
+    },
 )

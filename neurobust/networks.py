@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.errors import InputError
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, recorded
 
 _RESNET_BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 

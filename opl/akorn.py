@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.errors import InputError
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, recorded
 from opl import reference
 from opl.fast import memory
 from opl.fast.convolution import Convolution

@@ -9,8 +9,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
 from neurobust.errors import InputError
-from neurobust.outputs import new_folder, replacing
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, recorded
+from neurobust.storage.files import new_folder, replacing
 from opl import pictures
 from opl.akorn import AKOrN
 from opl.dynamics import trace

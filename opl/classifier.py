@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from neurobust import checkpoints
 from neurobust.attacks.adversary import Adversary
-from neurobust.classifier import Classifier
 from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
 from neurobust.networks import ResNet
-from neurobust.optimizers import OptimizerName, Schedule
-from neurobust.settings import arguments_of, class_path, recorded, require
-from neurobust.state_dicts import StateDict
+from neurobust.runtime.settings import arguments_of, class_path, recorded, require
+from neurobust.storage import checkpoints
+from neurobust.storage.state_dicts import StateDict
+from neurobust.training.classifier import Classifier
+from neurobust.training.optimizers import OptimizerName, Schedule
 from opl import reference
 from opl.akorn import AKOrN
 from opl.pretrain import BYOLPretrain, SimSiamPretrain, XPhiNetPretrain

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurobust.attacks.context import Array, attacking
-from neurobust.attacks.isolation import exact_float32
-from neurobust.attacks.threat import Threat
 from neurobust.errors import InputError
-from neurobust.settings import arguments_of, require
+from neurobust.inspection.context import Array, attacking
+from neurobust.runtime.devices import exact_float32
+from neurobust.runtime.settings import arguments_of, require
+from neurobust.threats import Threat
 from opl.akorn import AKOrN
 
 NEARBY_STATE, NEARBY_IMAGE, OTHER_STATE = "a nearby state", "a nearby image", "an independent state"
@@ -63,7 +63,7 @@ def trace(network: AKOrN, images: Array, nudge: float = 1e-5, image_change: floa
     if not (nudge > 0 and 0 < image_change <= 1):
         raise InputError(f"nudge must be above 0, and image_change in (0, 1], not {nudge} and {image_change}.")
     size, unlabelled = arguments_of(network)["oscillator_dim"], torch.zeros(len(images), dtype=torch.int64)
-    threat = Threat("linf", image_change)
+    threat = Threat.parse("linf", image_change)
     with attacking(network, images, unlabelled, threat, seed) as context, torch.no_grad(), exact_float32():
         net: Any = context.target.model
         clean, layers = context.images.to(context.work.device), len(net.readouts)

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from neurobust.classifier import Classifier
 from neurobust.errors import InputError
-from neurobust.settings import arguments_of
+from neurobust.runtime.settings import arguments_of
+from neurobust.training.classifier import Classifier
 from opl.akorn import AKOrN
 from opl.pretrain import Pretraining
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from opl.fast.circle import Turn
-from opl.fast.convolution import Convolution
+from opl.fast.convolution import Convolution, operator
 from opl.fast.spheres import Step, Unit
 
 
@@ -18,7 +18,7 @@ class KuramotoLayer(nn.Module):
         super().__init__()
         self.oscillator_dim, self.steps = oscillator_dim, steps
         self.drive_norm = nn.GroupNorm(channels // oscillator_dim, channels)
-        self.coupling = Convolution(channels, channels, kernel_size)
+        self.coupling: nn.Module = Convolution(channels, channels, kernel_size)
         self.rotation = nn.Parameter(torch.full((2,) if shared_rotation else (channels // 2, 2), 0.5**0.5))
 
     def forward(
@@ -33,7 +33,7 @@ class KuramotoLayer(nn.Module):
         """Evolves the NCHW state `x`, which is `given` if a user chose it. `AKOrN` explains the other arguments."""
         x = Unit.apply(x, self.oscillator_dim)
         drive = self.drive_norm(drive).to(drive.dtype, memory_format=torch.channels_last)
-        couple = self.coupling.operator(x, self.steps)
+        couple = operator(self.coupling, x, self.steps)
         frequency = self.rotation.norm(dim=-1).to(x.dtype).expand(x.shape[1] // 2).contiguous()
         if states is not None:
             states.append(x)

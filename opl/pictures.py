@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from neurobust.outputs import replacing
+from neurobust.storage.files import replacing
 from opl.dynamics import NEARBY_STATE, Dynamics
 
 _COLOURS = ("#1f62c9", "#c9620f", "#6d798c")

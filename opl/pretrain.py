@@ -6,12 +6,12 @@ from typing import Any, ClassVar, cast, get_args
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from neurobust.averaging import follow
 from neurobust.data.augmentation import Augmentation, plain_view
 from neurobust.errors import InputError
-from neurobust.method import Method
-from neurobust.optimizers import OptimizerName, Schedule, named, scheduled
-from neurobust.settings import arguments_of, at_least, one_of, recorded, require
+from neurobust.runtime.settings import arguments_of, at_least, one_of, recorded, require
+from neurobust.training.averaging import ema_update
+from neurobust.training.method import Method
+from neurobust.training.optimizers import OptimizerName, Schedule, named, scheduled
 from opl.akorn import AKOrN
 from opl.byol import BYOL, rising_momentum
 from opl.simsiam import Backbone, Encoder, SimSiam
@@ -221,4 +221,4 @@ class BYOLPretrain(Pretraining):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         momentum = rising_momentum(self.slow_momentum, self.global_step / self._steps)
         super().optimizer_step(*args, **kwargs)
-        follow(self.byol.slow_encoder, self.byol.encoder, 1 - momentum)
+        ema_update(self.byol.slow_encoder, self.byol.encoder, 1 - momentum)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opl.fast.convolution import Convolution, hooked
+from opl.fast.convolution import Convolution, is_stock, operator
 from opl.fast.normalising import after_norm_and_relu
 from opl.fast.spheres import Lengths
 
@@ -21,26 +21,21 @@ class _Block(nn.ModuleList):
         super().__init__([nn.BatchNorm2d(channels), nn.ReLU(inplace=True), Convolution(channels, channels, 3)])
 
     def forward(self, x: Tensor, *addends: Tensor) -> Tensor:
-        return self._on_activated(lambda activated: self._convolution.operator(x)(activated, *addends), x)
+        return self._on_activated(lambda activated: operator(self[2], x)(activated, *addends), x)
 
     def mean(self, x: Tensor) -> Tensor:
         """The output's mean over positions. Each tap sees the sum of a window, so nothing need be convolved."""
-        if hooked(self._convolution):
-            return self(x).mean((2, 3))
         x, (height, width) = self._on_activated(lambda activated: activated, x), x.shape[2:]
         rows, columns = (F.pad(x.new_ones(size), (1, 1)).unfold(0, size, 1).flip(0) / size for size in (height, width))
         windows = (rows[:, None, :, None] * columns[:, None]).reshape(9, -1) @ x.flatten(2).mT
-        return F.linear(windows.mT.flatten(1), self._convolution.weight.flatten(1), self._convolution.bias)
-
-    @property
-    def _convolution(self) -> Convolution:
-        return cast(Convolution, self[2])
+        convolution = cast(Convolution, self[2])
+        return F.linear(windows.mT.flatten(1), convolution.weight.flatten(1), convolution.bias)
 
     def _on_activated(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         norm, relu = self[0], self[1]
-        usual = type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and type(relu) is nn.ReLU
+        usual = is_stock(norm, nn.BatchNorm2d) and norm.affine and norm.track_running_stats and is_stock(relu, nn.ReLU)
         precise = x.dtype in (torch.float32, torch.float64)
-        if usual and precise and x.is_cpu and x.numel() >= _WORTH_FUSING and not (hooked(norm) or hooked(relu)):
+        if usual and precise and x.is_cpu and x.numel() >= _WORTH_FUSING:
             return after_norm_and_relu(function, cast(nn.BatchNorm2d, norm), x)
         return function(relu(norm(x)))
 
@@ -60,4 +55,6 @@ class Readout(nn.Module):
         drive = Lengths.apply(self.pairs(x), self.bias)
         first, second = self.residual
         drive = second(first(drive), drive)
-        return self.output.mean(drive) if pooled else self.output(drive)
+        if pooled and is_stock(self.output, _Block) and is_stock(self.output[2], Convolution):
+            return self.output.mean(drive)
+        return self.output(drive).mean((2, 3)) if pooled else self.output(drive)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from neurobust.errors import InputError
-from neurobust.state_dicts import StateDict
+from neurobust.storage.state_dicts import StateDict
 
 _RENAMED = {
     r"conv0\.": "stem.",

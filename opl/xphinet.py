@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from neurobust.averaging import follow
+from neurobust.training.averaging import ema_update
 from opl.simsiam import Backbone, Siamese, negative_cosine, two_layers
 
 
@@ -38,4 +38,4 @@ class XPhiNet(Siamese):
 
     def update_slow_encoder(self, momentum: float) -> None:
         """slow <- momentum slow + (1 - momentum) fast. BatchNorm statistics stay the slow encoder's own."""
-        follow(self.slow_encoder, self.encoder, 1 - momentum)
+        ema_update(self.slow_encoder, self.encoder, 1 - momentum)

@@ -1,8 +1,10 @@
 """What every purifier is: a function from images to images that needs nothing of the classifier behind it."""
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from neurobust.errors import InputError
@@ -43,6 +45,24 @@ class Purifier(nn.Module):
     def energy(self, images: Tensor) -> Tensor | None:
         """How badly each image is predicted, if that has a closed form."""
         return None
+
+    def set_gradients(self, images: Tensor, labels: Tensor, logits_of: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Sets `.grad` of the trainable weights for one step, and returns curves to log: one value an image in each.
+
+        It lowers the energy, if there is one, plus the cross-entropy of the classifier behind the purifier.
+        """
+        terms = {} if (energy := self.energy(images)) is None else {"energy": energy}
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        if not weights or isinstance(self, FittedPurifier):
+            return terms
+        terms["loss"] = F.cross_entropy(logits_of(images).float(), labels, reduction="none")
+        total = torch.stack([term.mean() for term in terms.values()]).sum()
+        gradients = torch.autograd.grad(total, weights, allow_unused=True) if total.requires_grad else ()
+        if all(gradient is None for gradient in gradients):
+            raise InputError(f"No gradient reaches the weights of {type(self).__name__}. Override its set_gradients.")
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient
+        return terms
 
     @torch.no_grad()
     def trace(self, images: Tensor) -> Trace:

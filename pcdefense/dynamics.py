@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from neurobust.gradients import first_order
+from neurobust.runtime.gradients import first_order
 
 _MANY_NODES = 8192
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from neurobust.errors import InputError
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, recorded
 from pcdefense.base import Purifier
 
 

@@ -1,15 +1,16 @@
 """Many one-layer linear predictive-coding nets, of which the one with the lowest energy wins."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from neurobust.attacks import Choice
+from neurobust.data.images import as_float
 from neurobust.errors import InputError
-from neurobust.images import as_float
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, recorded
 from pcdefense.base import FittedPurifier
 
 _K_MEANS_ROUNDS = 10
@@ -95,6 +96,14 @@ class Mixture(FittedPurifier):
     def purify(self, images: Tensor) -> Tensor:
         """The winner's prediction. The gradient does not see the choice of the winner."""
         return self.predict(images, self.energies(images.detach()).argmin(1))
+
+    def adaptive_objectives(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        """Lets the audit attack the per-class energies."""
+        return {"the energies": self}
+
+    def hard_choice(self) -> Choice:
+        """Lets the audit search over the components."""
+        return Choice(lambda images: -self.energies(images), self.predict)
 
     @torch.no_grad()
     def fit(self, images: Tensor, labels: Tensor) -> None:

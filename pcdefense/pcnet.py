@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from neurobust.caching import WeightCache
 from neurobust.errors import InputError
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.caching import WeightCache
+from neurobust.runtime.settings import at_least, recorded
 from pcdefense import dynamics
 from pcdefense.base import Purifier, Trace
 from pcdefense.dynamics import Chain, Phase
@@ -79,6 +79,9 @@ class PCnet(Purifier):
                 self.correction[i].grad = gradient.T.clone(memory_format=torch.contiguous_format)
                 self.bias[i].grad = -error.mean(0)
         return dynamics.energy(errors)
+
+    def set_gradients(self, images: Tensor, labels: Tensor, logits_of: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        return {"energy": self.set_local_gradients(images, labels)}
 
     def forward(self, images: Tensor) -> Tensor:
         """The top layer after the image has been clamped for `clamp_time`."""

@@ -1,25 +1,20 @@
 """A purifier in front of a frozen classifier."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from neurobust import checkpoints
-from neurobust.attacks import Choice
-from neurobust.attacks.branches import choice_of
-from neurobust.attacks.transfer import offered_objectives
 from neurobust.callbacks.batches import FirstImages
-from neurobust.classifier import Classifier
 from neurobust.data.splits import Split
 from neurobust.errors import InputError
-from neurobust.method import Method
-from neurobust.settings import arguments_of, at_least, recorded, require
+from neurobust.runtime.settings import arguments_of, at_least, recorded, require
+from neurobust.storage import checkpoints
+from neurobust.training.classifier import Classifier
+from neurobust.training.method import Method
 from pcdefense.base import FittedPurifier, Purifier
-from pcdefense.mixture import Mixture
 from pcdefense.pcnet import PCnet
 
 
@@ -30,7 +25,7 @@ class PCnetPurifier(Method):
         classifier: A checkpoint, a bundled model's name, or a module with its weights. It is never trained, and wins
             over one stored in a checkpoint of this purifier. With none, a PCnet or a Mixture classifies by itself.
         network: The purifier: a PCnet, a Mixture, a SparseCoder or a filter. The default is the paper's for MNIST.
-        learning_rate: Adam's step size along a PCnet's local rule.
+        learning_rate: Adam's step size, along a PCnet's local rule or another purifier's gradient.
         stored_classifier: Set by checkpoints: the architecture that receives the classifier's stored weights.
     """
 
@@ -106,29 +101,8 @@ class PCnetPurifier(Method):
         return self.network(images) if self.classifier is None else self.classifier(self.purify(images))
 
     def adaptive_objectives(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
-        """Offers the audit the ways around the purifier. It goes through it, and uses BPDA, by itself."""
-        if self.classifier is None:
-            return {}
-        offered: dict[str, Callable[[Tensor], Tensor]] = {"around the purifier": self.classifier}
-        if isinstance(self.network, Mixture):
-            offered = {"the energies": self.network, **offered}
-        for name, objective in offered_objectives(self.classifier):  # it may be a purifier itself
-            offered[f"{name}, of the classifier"] = partial(self._behind, objective)
-        return offered
-
-    def _behind(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        return function(self.purify(images))
-
-    def hard_choice(self) -> Choice | None:
-        """Offers the audit a Mixture's choice of component, or else the classifier's choice."""
-        mixture, classifier = self.network, self.classifier
-        if classifier is None:
-            return None
-        if isinstance(mixture, Mixture):
-            return Choice(lambda x: -mixture.energies(x), lambda x, chosen: classifier(mixture.predict(x, chosen)))
-        if (inner := choice_of(classifier)) is None:
-            return None
-        return Choice(partial(self._behind, inner.scores), lambda x, chosen: inner.logits(self.purify(x), chosen))
+        """Lets the audit also attack the bare classifier."""
+        return {} if self.classifier is None else {"around the purifier": self.classifier}
 
     def on_train_start(self) -> None:
         """Fits a purifier that needs all the images at once. Its epochs then only log their energy."""
@@ -142,16 +116,15 @@ class PCnetPurifier(Method):
                 seen.add(batch)
             split = Split(*seen.gather(loader, self.trainer.world_size > 1))
         self.network.fit(split.images, split.labels)
-        for weight in self.network.buffers():  # each rank has drawn its own start
+        for weight in self.network.state_dict().values():  # each rank has drawn its own start
             weight.copy_(self.trainer.strategy.broadcast(weight.cpu()))
 
     def training_step(self, batch: Sequence[Tensor], index: int) -> None:
-        if isinstance(self.network, PCnet):
-            self.log_mean("train/energy", self.network.set_local_gradients(*batch))
-            for weight in self.network.parameters():
+        for name, values in self.network.set_gradients(*batch, logits_of=self).items():
+            self.log_mean(f"train/{name}", values)
+        for weight in self.network.parameters():
+            if weight.grad is not None:
                 weight.grad = self.trainer.strategy.reduce(weight.grad, reduce_op="mean")
-        elif (energy := self.network.energy(batch[0])) is not None:
-            self.log_mean("train/energy", energy)
         cast(torch.optim.Optimizer, self.optimizers()).step()  # Lightning counts these, and saves nothing without
 
     def evaluate_batch(self, stage: str, images: Tensor, labels: Tensor) -> None:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from neurobust.data.images import as_float
 from neurobust.errors import InputError
-from neurobust.images import as_float
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, recorded
 from pcdefense.base import FittedPurifier
 
 _PIXELS_AT_ONCE = 2**20

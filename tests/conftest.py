@@ -5,7 +5,6 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-import miniature
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,7 @@ from neurobust.assets import MNIST_SAMPLE
 from neurobust.cli import main
 from neurobust.data import Npz
 from neurobust.networks import CNN
+from tests import miniature
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -2,13 +2,14 @@
 
 import ast
 import re
-from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-FOLDER = Path(__file__).parents[1] / "notebooks"
+from tests.paths import ROOT
+
+FOLDER = ROOT / "notebooks"
 FEW = {"attacked_images": 1, "effort": 0.001}
 # For each notebook: the values that replace its sizes, and the pictures, pages and rows of images that it shows.
 RUNS = {

@@ -2,11 +2,12 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import pytest
 
-RESULTS = Path(__file__).parents[1] / "results"
+from tests.paths import ROOT
+
+RESULTS = ROOT / "results"
 TABLES = runpy.run_path(RESULTS / "tables.py")
 
 

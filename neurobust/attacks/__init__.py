@@ -1,17 +1,22 @@
 """Attacks. Each holds only settings; give them to `neurobust.evaluate`, or call one for its images alone."""
 
-from neurobust.attacks.adapters import AutoAttack, TorchAttack
+from neurobust.attacks.adaptive import Adaptive, AdaptiveBPDA
+from neurobust.attacks.autoattack import AutoAttack
 from neurobust.attacks.base import Attack
-from neurobust.attacks.branches import BranchSearch, Choice, OffersChoice
+from neurobust.attacks.bim import BIM, FGSM
+from neurobust.attacks.bpda import BPDA
+from neurobust.attacks.branches import BranchSearch
 from neurobust.attacks.carlini import CarliniWagner
 from neurobust.attacks.distilled import Distilled
 from neurobust.attacks.flips import PixelFlips
-from neurobust.attacks.gradient import BIM, FGSM, PGD
 from neurobust.attacks.noise import GaussianNoise
+from neurobust.attacks.pgd import PGD
 from neurobust.attacks.square import Square
-from neurobust.attacks.target import Target
-from neurobust.attacks.threat import Threat
-from neurobust.attacks.transfer import BPDA, Adaptive, AdaptiveBPDA, OffersGradients, OffersObjectives, Transfer
+from neurobust.attacks.torchattack import TorchAttack
+from neurobust.attacks.transfer import Transfer
+from neurobust.inspection.hints import Choice
+from neurobust.inspection.target import Target
+from neurobust.threats import Threat
 
 __all__ = [
     "BIM",
@@ -27,9 +32,6 @@ __all__ = [
     "Choice",
     "Distilled",
     "GaussianNoise",
-    "OffersChoice",
-    "OffersGradients",
-    "OffersObjectives",
     "PixelFlips",
     "Square",
     "Target",

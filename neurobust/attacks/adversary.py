@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.attacks import losses
-from neurobust.attacks.isolation import borrowed
-from neurobust.attacks.threat import Threat
 from neurobust.errors import InputError
-from neurobust.settings import at_least
+from neurobust.inspection.frozen import frozen_eval
+from neurobust.runtime.settings import at_least
+from neurobust.threats import Norm, Threat
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Adversary:
     """PGD as Madry et al. train with it: a random start, constant steps, and the last point.
 
     Args:
-        norm: linf or l2.
+        norm: linf, l2, or a Norm of your own.
         eps: The budget, such as 8/255. The default is 8/255 (linf) or 0.5 (l2).
         steps: Steps for each batch.
         step_size: Each step, as a share of eps.
     """
 
-    norm: str = "linf"
+    norm: Norm | str = "linf"
     eps: float | str | None = None
     steps: int = 10
     step_size: float = 0.25
@@ -38,7 +38,7 @@ class Adversary:
         """Attacks the network in eval mode, under the caller's autocast and with the global generator."""
         threat, clean = Threat.parse(self.norm, self.eps), images.float()
         x = threat.random_start(clean)
-        with borrowed(network, images.device) as frozen, torch.enable_grad():
+        with frozen_eval(network, images.device) as frozen, torch.enable_grad():
             for _ in range(self.steps):
                 logits = frozen(x.requires_grad_().clone())  # a network may normalise in place
                 (gradient,) = torch.autograd.grad(losses.log_odds(logits.float(), labels).sum(), x)

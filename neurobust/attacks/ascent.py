@@ -7,13 +7,20 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import losses
-from neurobust.attacks.target import Loss, Target
-from neurobust.attacks.threat import Threat, per_image
+from neurobust.inspection.target import Loss, Target
+from neurobust.threats import Threat, per_image
 
 
 def falling_steps(count: int, first: float) -> list[float]:
     """Step sizes that fall from `first` toward 0 along a cosine."""
     return [first * (1 + math.cos(math.pi * step / count)) / 2 for step in range(count)]
+
+
+def stop_margin(target: Target, images: Tensor, labels: Tensor) -> Tensor:
+    """For each image, the margin beyond which neither rounding nor another draw is likely to undo an error."""
+    logits = target.logits(images, 8)
+    rounding = 1e-3 * logits.std(-1).mean(0)
+    return (rounding + 4 * losses.margin(logits, labels).std(0, correction=0)).nan_to_num(0)
 
 
 def ascend(

@@ -1,49 +1,22 @@
 """A discrete attack on a model that makes a hard choice among branches, which no gradient sees."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from neurobust.attacks import losses
-from neurobust.attacks.ascent import ascend, falling_steps
+from neurobust.attacks.ascent import ascend, falling_steps, stop_margin
 from neurobust.attacks.base import Attack
-from neurobust.attacks.gradient import untargeted
-from neurobust.attacks.target import Target
-from neurobust.attacks.threat import Threat
+from neurobust.attacks.losses import untargeted
 from neurobust.errors import InputError
-from neurobust.settings import at_least
+from neurobust.inspection.hints import Choice
+from neurobust.inspection.target import Target
+from neurobust.runtime.settings import at_least
+from neurobust.threats import Norm, Threat
 
 _SOFTNESS = 0.03  # of the smooth minima, in budgets
-
-
-class Choice(NamedTuple):
-    """The two differentiable halves of a hard choice.
-
-    Attributes:
-        scores: From images to one score for each branch. The highest is chosen.
-        logits: From images, and a branch for each, to the logits that the model would give had it chosen so.
-    """
-
-    scores: Callable[[Tensor], Tensor]
-    logits: Callable[[Tensor, Tensor], Tensor]
-
-
-@runtime_checkable
-class OffersChoice(Protocol):
-    """A model that can lay open its hard choice."""
-
-    def hard_choice(self) -> Choice | None:
-        """The choice, or None if it makes none."""
-        ...
-
-
-def choice_of(model: nn.Module) -> Choice | None:
-    """The choice of the model, or of the outermost module in it that makes one."""
-    offers = (module.hard_choice() for module in model.modules() if isinstance(module, OffersChoice))
-    return next((choice for choice in offers if choice is not None), None)
 
 
 @dataclass(frozen=True)
@@ -56,23 +29,26 @@ class BranchSearch(Attack):
         considered: How many of each image's best-scoring branches are ranked, by the budget that they seem to need.
         branches: How many of those are attacked, the cheapest first.
         steps: Gradient steps on each.
+        module: The name of the submodule whose choice is attacked. The default is the outermost that offers one.
     """
 
+    norms = (Norm,)
     considered: int = 24
     branches: int = 4
     steps: int = 30
+    module: str | None = None
 
     def __post_init__(self) -> None:
         at_least(1, considered=self.considered, branches=self.branches, steps=self.steps)
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        if (choice := choice_of(target.model)) is None:
+        if (choice := target.hints.choices.get(self.module or next(iter(target.hints.choices), ""))) is None:
             raise InputError("BranchSearch needs a model that offers a choice through hard_choice.")
         with torch.no_grad():
             likeliest = choice.scores(images).argsort(dim=1, descending=True, stable=True)[:, : self.considered].T
         goals = [_Goal(choice, branch, labels).measured(target, images, threat) for branch in likeliest]
         reaches, nearness = (torch.stack(part) for part in zip(*goals, strict=True))
-        enough, best = target.clearance(images, labels), images.clone()
+        enough, best = stop_margin(target, images, labels), images.clone()
         best_margin = losses.margin(target.logits(images, 8), labels).mean(0)
         for rank in nearness.argsort(dim=0, descending=True, stable=True)[: self.branches]:
             if not len(todo := torch.where(best_margin <= enough)[0]):

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import losses
+from neurobust.attacks.ascent import stop_margin
 from neurobust.attacks.base import Attack
-from neurobust.attacks.target import Target
-from neurobust.attacks.threat import Threat
-from neurobust.settings import at_least
+from neurobust.inspection.target import Target
+from neurobust.runtime.settings import at_least
+from neurobust.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class CarliniWagner(Attack):
             The closest success and its squared distance; where there was none, the last attempt and infinity.
         """
         sign = -1 if aimed else 1
-        needed = self.confidence + target.clearance(images, classes)
+        needed = self.confidence + stop_margin(target, images, classes)
         best, best_distance = images.clone(), torch.full_like(needed, math.inf)
         constant = torch.full_like(needed, self.constant)
         low, high = torch.zeros_like(needed), torch.full_like(needed, math.inf)

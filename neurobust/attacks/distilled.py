@@ -9,18 +9,19 @@ from torch import Tensor
 
 from neurobust.attacks.ascent import ascend
 from neurobust.attacks.base import Access, Attack
-from neurobust.attacks.context import Context
-from neurobust.attacks.gradient import PGD, targeted
-from neurobust.attacks.isolation import borrowed, derive_seed, seeded
-from neurobust.attacks.losses import rivals
+from neurobust.attacks.losses import rivals, targeted
+from neurobust.attacks.pgd import PGD
 from neurobust.attacks.student import Student
-from neurobust.attacks.target import Target
-from neurobust.attacks.threat import Threat, per_image
 from neurobust.attacks.transfer import Transfer
 from neurobust.data.augmentation import Augmentation
+from neurobust.data.images import as_float
 from neurobust.errors import InputError
-from neurobust.images import as_float
-from neurobust.settings import at_least
+from neurobust.inspection.context import Context
+from neurobust.inspection.frozen import frozen_eval
+from neurobust.inspection.target import Target
+from neurobust.runtime.seeds import derive_seed, seeded
+from neurobust.runtime.settings import at_least
+from neurobust.threats import Norm, Threat, per_image
 
 _JOB_SIZE = 2048
 _REACH = 2.5  # queries stray this many budgets, so that their effect stands out from a random model's noise
@@ -45,6 +46,7 @@ class Distilled(Attack):
     """
 
     access: ClassVar[Access] = "transfer"
+    norms = (Norm,)
     queries: int = 60_000
     rounds: int = 4
     epochs: float = 4.0
@@ -87,7 +89,7 @@ class Distilled(Attack):
             parts.append(_sample(context.pool, count - local).to(device))
         images = torch.cat(parts)
         if student is not None:
-            with borrowed(student, device):
+            with frozen_eval(student, device):
                 guide = Target.of(student, images, target.batch_size)
                 images = torch.cat([_stray(guide, part, context.threat) for part in images.split(target.batch_size)])
         images = images.half()

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import losses
+from neurobust.attacks.ascent import stop_margin
 from neurobust.attacks.base import Attack
-from neurobust.attacks.gradient import targeted, untargeted
-from neurobust.attacks.hard_step import HardStep, find_hard_step
-from neurobust.attacks.target import Target
-from neurobust.attacks.threat import Threat
-from neurobust.attacks.transfer import by_objective, straight_through
+from neurobust.attacks.losses import targeted, untargeted
 from neurobust.errors import InputError
-from neurobust.settings import at_least
+from neurobust.inspection.hard_step import HardStep, find_hard_step
+from neurobust.inspection.straight_through import straight_through
+from neurobust.inspection.target import Target
+from neurobust.runtime.settings import at_least
+from neurobust.threats import L2, Threat
 
 _SCALES = 6  # under L2, a pixel may move by the whole budget, by half of it, and so on
 _BISECTIONS = 12
@@ -44,12 +45,12 @@ class PixelFlips(Attack):
         at_least(1, steps=self.steps, targets=self.targets, draws=self.draws)
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        source = by_objective(target, self.objective)
+        source = target.with_hint(self.objective)
         if (place := find_hard_step(source, images)) is None:
             raise InputError("PixelFlips found no hard step in this model.")
         step = HardStep(source, place)
         moves, effects = _cheapest_moves(step, images, threat)
-        guide, enough, logits = step.bypassed(), target.clearance(images, labels), target.logits(images, self.draws)
+        guide, enough, logits = step.bypassed(), stop_margin(target, images, labels), target.logits(images, self.draws)
         if not guide.gradient(images, untargeted(labels))[1].nan_to_num(0).any():  # something later blocks it too
             guide = straight_through(source)
         best, best_margin = images.clone(), losses.margin(logits, labels).mean(0)
@@ -60,7 +61,9 @@ class PixelFlips(Attack):
             pull = guide.gradient(images[todo], loss, self.draws)[1].nan_to_num(0, 0, 0)
             for number in range(1, self.steps + 1):
                 gains, share = own_effects * pull.flatten(1), min(2 * number / self.steps, 1)
-                change = _best_buys(own_moves, gains, math.inf if threat.norm == "linf" else share * threat.eps**2)
+                change = _best_buys(
+                    own_moves, gains, share * threat.eps**2 if isinstance(threat.norm, L2) else math.inf
+                )
                 x = (images[todo] + change.view_as(pull)).clamp(0, 1)
                 logits, gradient = guide.gradient(x, loss, self.draws)
                 judged = logits if source is target else target.logits(x, self.draws)
@@ -79,7 +82,8 @@ def _cheapest_moves(step: HardStep, images: Tensor, threat: Threat) -> tuple[Ten
     before = step.output(images)
     moves: list[Tensor] = []
     effects: list[Tensor] = []
-    sizes = [threat.eps] if threat.norm == "linf" else [min(threat.eps, 1) / 2**scale for scale in range(_SCALES)]
+    shared = isinstance(threat.norm, L2)  # the pixels share the budget
+    sizes = [min(threat.eps, 1) / 2**scale for scale in range(_SCALES if shared else 1)]
     for size in (*sizes, *(-size for size in sizes)):
         near, far = images, (images + size).clamp(0, 1)
         after = step.output(far)
@@ -87,7 +91,7 @@ def _cheapest_moves(step: HardStep, images: Tensor, threat: Threat) -> tuple[Ten
         effect = effect * (effect.abs() > _SAME)
         if effects and ((effect == 0) | ((torch.stack(effects) - effect).abs() <= _SAME).any(0)).all():
             continue  # nothing new, as for all but the longest moves under a threshold
-        if threat.norm == "l2":
+        if shared:
             for _ in range(_BISECTIONS):
                 middle = (near + far) / 2
                 same = (step.output(middle) - after).abs() <= _SAME

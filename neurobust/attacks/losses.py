@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from neurobust.inspection.target import Loss
+
 
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.gather(-1, classes.expand(logits.shape[:-1])[..., None])[..., 0]
@@ -37,3 +39,12 @@ def rivals(logits: Tensor, labels: Tensor) -> Tensor:
 def predictions(logits: Tensor) -> Tensor:
     """The chosen class, or -1 where a logit is NaN."""
     return torch.where(logits.isnan().any(-1), -1, logits.argmax(-1))
+
+
+def untargeted(labels: Tensor, loss: str = "log_odds") -> Loss:
+    function = log_odds if loss == "log_odds" else margin
+    return lambda logits, index: function(logits, labels[index])
+
+
+def targeted(labels: Tensor, targets: Tensor) -> Loss:
+    return lambda logits, index: toward(logits, labels[index], targets[index])

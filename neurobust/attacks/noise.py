@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks.base import Access, Attack
-from neurobust.attacks.target import Target
-from neurobust.attacks.threat import Threat
-from neurobust.settings import at_least
+from neurobust.inspection.target import Target
+from neurobust.runtime.settings import at_least
+from neurobust.threats import Norm, Threat
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,12 @@ class GaussianNoise(Attack):
     """
 
     access: ClassVar[Access] = "noise"
+    norms = (Norm,)
     deviation: float | None = None
 
     def __post_init__(self) -> None:
         at_least(0, deviation=self.deviation or 0)
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        usual = threat.eps if threat.norm == "linf" else threat.eps / images[0].numel() ** 0.5
+        usual = threat.eps / threat.diameter(images)
         return images + (usual if self.deviation is None else self.deviation) * torch.randn_like(images)

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from neurobust.attacks import losses
+from neurobust.attacks.ascent import stop_margin
 from neurobust.attacks.base import Access, Attack
-from neurobust.attacks.isolation import seeded
-from neurobust.attacks.target import Target
-from neurobust.attacks.threat import Threat
 from neurobust.errors import InputError
-from neurobust.settings import at_least
+from neurobust.inspection.target import Target
+from neurobust.runtime.seeds import seeded
+from neurobust.runtime.settings import at_least
+from neurobust.threats import Linf, Threat
 
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # shares of the run at which the square's area halves
 
@@ -42,9 +43,9 @@ class Square(Attack):
             raise InputError(f"area must be above 0 and at most 1, not {self.area}.")
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        start, propose = (_stripes, _linf_square) if threat.norm == "linf" else (_tiles, _l2_square)
+        start, propose = (_stripes, _linf_square) if isinstance(threat.norm, Linf) else (_tiles, _l2_square)
         height, width = images.shape[2:]
-        enough, found = target.clearance(images, labels), images.clone()
+        enough, found = stop_margin(target, images, labels), images.clone()
         active, change = torch.arange(len(images), device=images.device), start(images, threat.eps)
 
         def margins_at(changes: Tensor) -> Tensor:

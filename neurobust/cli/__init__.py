@@ -53,10 +53,10 @@ def _run(arguments: list[str]) -> None:
         changes = {name: getattr(options, name) for name in _STEPS}
         reproduce(options.table, options.out, options.data_root, options.seeds, changes, options.dry_run)
         return
-    from neurobust.outputs import empty_folder
+    from neurobust.storage.files import empty_folder
 
     if options.command == "demo":
-        from neurobust.demo import run_demo
+        from neurobust.cli.demo import run_demo
 
         folder = empty_folder(options.out)
         comparison = run_demo(folder)

@@ -12,15 +12,15 @@ from typing import Any
 
 import yaml
 
-from neurobust import checkpoints
 from neurobust.attacks.adversary import Adversary
 from neurobust.cli.importing import model_for
 from neurobust.configs import presets
 from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
-from neurobust.resuming import TRAINER_SETTINGS
-from neurobust.settings import class_path, describe
-from neurobust.state_dicts import StateDict
+from neurobust.runtime.settings import class_path, describe
+from neurobust.storage import checkpoints
+from neurobust.storage.state_dicts import StateDict
+from neurobust.training.resuming import TRAINER_SETTINGS
 
 _CONFIG_FLAGS = ("-c", "--config")
 _CLASS_KEYS = ("trust", "class_path", "model", "data", "network")

@@ -6,8 +6,8 @@ from jsonargparse import Namespace
 
 from neurobust.data import ImageData
 from neurobust.errors import InputError
-from neurobust.method import Method
 from neurobust.report.tables import as_text
+from neurobust.training.method import Method
 from opl.flops import training_flops
 
 

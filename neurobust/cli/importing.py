@@ -5,11 +5,11 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from neurobust.classifier import Classifier
 from neurobust.errors import InputError
-from neurobust.method import Method
-from neurobust.settings import arguments_of
-from neurobust.state_dicts import StateDict
+from neurobust.runtime.settings import arguments_of
+from neurobust.storage.state_dicts import StateDict
+from neurobust.training.classifier import Classifier
+from neurobust.training.method import Method
 from opl import reference
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
 
-from neurobust.method import Method
+from neurobust.training.method import Method
 from opl.akorn import AKOrN
 from opl.simsiam import Backbone
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from neurobust.cli.steps import Step
 from neurobust.errors import InputError
-from neurobust.outputs import new_folder
 from neurobust.report import Comparison, Report, tables
-from neurobust.settings import at_least, one_of
+from neurobust.runtime.settings import at_least, one_of
+from neurobust.storage.files import new_folder
 from opl.paper import TABLES, Figure, Model
 
 

@@ -14,12 +14,12 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from neurobust.callbacks import Robustness
 from neurobust.callbacks.last_step import ValidateLastStep
-from neurobust.checkpoints import is_own
 from neurobust.data import ImageData
 from neurobust.errors import InputError
-from neurobust.method import Method
-from neurobust.outputs import new_folder
-from neurobust.settings import describe, one_of
+from neurobust.runtime.settings import describe, one_of
+from neurobust.storage.checkpoints import is_own
+from neurobust.storage.files import new_folder
+from neurobust.training.method import Method
 
 
 class RunFolder:

@@ -17,7 +17,6 @@ from torch import nn
 
 import opl  # noqa: F401  # imported so that --model and --data take bare class names
 import pcdefense  # noqa: F401
-from neurobust import checkpoints
 from neurobust.callbacks import KNNProbe, Robustness
 from neurobust.cli.arguments import CommandLine
 from neurobust.cli.flops import training_cost
@@ -27,10 +26,10 @@ from neurobust.cli.precision import default_precision
 from neurobust.cli.run_folder import RunFolder
 from neurobust.data import ImageData, own, published  # noqa: F401
 from neurobust.errors import InputError
-from neurobust.method import Method
 from neurobust.notices import quiet_lightning
-from neurobust.settings import record
-from neurobust.storage import SafeCheckpointIO
+from neurobust.runtime.settings import record
+from neurobust.storage import SafeCheckpointIO, checkpoints
+from neurobust.training.method import Method
 
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs",

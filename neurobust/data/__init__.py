@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from neurobust.lazy import exports
+from neurobust.runtime.lazy import exports
 
 if TYPE_CHECKING:
     from neurobust.data.module import ImageData
@@ -13,7 +13,9 @@ __all__ = ["CIFAR10", "CIFAR10C", "CIFAR100", "CIFAR100C", "MNIST", "ImageData",
 
 __getattr__ = exports(
     __name__,
-    module=["ImageData"],
-    own=["ImageFolder", "Npz"],
-    published=["CIFAR10", "CIFAR10C", "CIFAR100", "CIFAR100C", "MNIST"],
+    {
+        "module": ["ImageData"],
+        "own": ["ImageFolder", "Npz"],
+        "published": ["CIFAR10", "CIFAR10C", "CIFAR100", "CIFAR100C", "MNIST"],
+    },
 )

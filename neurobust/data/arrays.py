@@ -11,9 +11,9 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from neurobust.data.formats import reading
+from neurobust.data.images import check_limits
 from neurobust.data.splits import Split
 from neurobust.errors import InputError
-from neurobust.images import check_limits
 
 _MAX_CLASSES = 100_000
 _MAX_NAME = 1000  # characters, of four bytes each

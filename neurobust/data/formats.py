@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from neurobust.data.images import check_limits
 from neurobust.errors import InputError
-from neurobust.images import check_limits
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from neurobust.data.splits import Contents, Split, fixed_shuffle
 from neurobust.errors import InputError
-from neurobust.settings import arguments_of, at_least, recorded
+from neurobust.runtime.settings import arguments_of, at_least, recorded
 
 _HELD_OUT = 2000
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from neurobust.data.arrays import read_npz
+from neurobust.data.images import MAX_SIDE, check_limits
 from neurobust.data.module import ImageData
 from neurobust.data.pictures import class_name, find_pictures, read_picture, subfolders
 from neurobust.data.splits import Contents, Split, fixed_shuffle
 from neurobust.errors import InputError
-from neurobust.images import MAX_SIDE, check_limits
-from neurobust.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, recorded
 
 _INSTEAD_OF_TEST = ("val", "valid", "validation")
 

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from neurobust.data.formats import reading
+from neurobust.data.images import MAX_IMAGES, MAX_SIDE
 from neurobust.errors import InputError
-from neurobust.images import MAX_IMAGES, MAX_SIDE
 
 _MAX_PIXELS = 80_000_000  # of a picture that is then scaled down; Pillow warns of a decompression bomb from 89 million
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif", ".jfif"}

@@ -12,7 +12,7 @@ from neurobust.data.formats import read_idx, read_pickle, reading
 from neurobust.data.module import ImageData
 from neurobust.data.splits import Contents, Split
 from neurobust.errors import InputError
-from neurobust.settings import at_least, one_of, recorded
+from neurobust.runtime.settings import at_least, one_of, recorded
 
 _MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist"
 _CIFAR_URL = "https://www.cs.toronto.edu/~kriz"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from neurobust.images import as_float
+from neurobust.data.images import as_float
 
 
 def fixed_shuffle(count: int) -> Tensor:

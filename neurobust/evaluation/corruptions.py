@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.attacks import Attack, Threat, losses
-from neurobust.attacks.context import Array, Context, attacking
-from neurobust.attacks.isolation import exact_float32
 from neurobust.evaluation import statistics
+from neurobust.inspection.context import Array, Context, attacking
+from neurobust.runtime.devices import exact_float32
 
 
 def corruption_accuracy(
@@ -35,6 +35,6 @@ def right_after(context: Context, change: Attack | None, name: str) -> Tensor:
 
 
 def _accuracy(model: nn.Module, images: Array, labels: Array, seed: int, distributed: bool) -> dict[str, Any]:
-    with attacking(model, images, labels, Threat("linf", 0), seed, distributed=distributed) as context:
+    with attacking(model, images, labels, Threat.parse("linf", 0), seed, distributed=distributed) as context:
         correct = right_after(context, None, "corrupted")
     return {"images": len(correct), "accuracy": statistics.estimate(correct)}

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neurobust import checkpoints
 from neurobust.attacks import Attack, Transfer
-from neurobust.attacks.context import Context
-from neurobust.attacks.gradient import untargeted
-from neurobust.attacks.isolation import seeded
-from neurobust.settings import describe
+from neurobust.attacks.losses import untargeted
+from neurobust.inspection.context import Context
+from neurobust.runtime.seeds import seeded
+from neurobust.runtime.settings import describe
+from neurobust.storage import checkpoints
 
 
 def digest(*parts: Any) -> str:

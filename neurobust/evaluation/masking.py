@@ -23,7 +23,7 @@ def outdone(state: WorstCase) -> tuple[Outcome, Outcome] | None:
     return None
 
 
-def warnings_for(state: WorstCase, seen: Probe, audited: bool) -> list[str]:
+def warnings_for(state: WorstCase, probe: Probe, audited: bool) -> list[str]:
     """Each says what was seen, what it means, and which figure to trust."""
     if not state.outcomes or state.context.threat.eps == 0:
         return []
@@ -32,7 +32,7 @@ def warnings_for(state: WorstCase, seen: Probe, audited: bool) -> list[str]:
         if audited
         else "This report's robust accuracy may be far too high: run the audit suite and trust the lower figure."
     )
-    findings = (*_of_gradient(seen), *_of_results(state, seen, audited), *(() if audited else _of_hard_parts(state)))
+    findings = (*_of_gradient(probe), *_of_results(state, probe, audited), *(() if audited else _of_hard_parts(state)))
     return [f"{finding} {trust}" for finding in findings]
 
 
@@ -45,26 +45,26 @@ def _of_hard_parts(state: WorstCase) -> Iterator[str]:
         )
 
 
-def _of_gradient(seen: Probe) -> Iterator[str]:
-    if seen.missing:
-        kind, share = ("NaN or infinite", seen.not_finite) if seen.not_finite else ("zero or missing", seen.zero)
+def _of_gradient(probe: Probe) -> Iterator[str]:
+    if probe.missing:
+        kind, share = ("NaN or infinite", probe.not_finite) if probe.not_finite else ("zero or missing", probe.zero)
         yield (
             f"Gradient masking: the gradient is {kind} on {share:.0%} of the images probed. "
             "Attacks that follow it cannot move, however fragile the model is."
         )
-    if seen.noisy:
+    if probe.noisy:
         yield (
             f"Gradient masking: two estimates of the gradient at one image, of {PROBE_DRAWS} draws each, have a cosine "
-            f"of {seen.agreement:z.2f}. The gradient is mostly noise, so attacks that follow it wander."
+            f"of {probe.agreement:z.2f}. The gradient is mostly noise, so attacks that follow it wander."
         )
-    if seen.misleading:
+    if probe.misleading:
         yield (
-            f"Gradient masking: a short step along the gradient gains {seen.linearity:.0%} of the loss that it "
+            f"Gradient masking: a short step along the gradient gains {probe.linearity:.0%} of the loss that it "
             "predicts. The gradient does not describe the model at the scale of an attack."
         )
 
 
-def _of_results(state: WorstCase, seen: Probe, audited: bool) -> Iterator[str]:
+def _of_results(state: WorstCase, probe: Probe, audited: bool) -> Iterator[str]:
     if pair := outdone(state):
         white, other = (f"{outcome.stage.name} leaves {outcome.row['accuracy']['value']:.1%}" for outcome in pair)
         yield (
@@ -72,8 +72,8 @@ def _of_results(state: WorstCase, seen: Probe, audited: bool) -> Iterator[str]:
             "An attacker who knows less should not do better."
         )
     iterative = [o.stage.attack for o in state.outcomes if isinstance(o.stage.attack, PGD | BIM)]
-    sample = state.standing()[: max(_SAMPLE, len(state.images) // 20)]
-    if not seen.informative or not iterative or not len(sample):
+    sample = state.unbroken()[: max(_SAMPLE, len(state.images) // 20)]
+    if not probe.informative or not iterative or not len(sample):
         return
     longest = max(iterative, key=lambda attack: attack.steps)
 
@@ -95,7 +95,7 @@ def _of_results(state: WorstCase, seen: Probe, audited: bool) -> Iterator[str]:
             "The attack stopped too early."
         )
     context, sample = state.context, sample[:_SAMPLE]
-    unbounded = state.restarted(1.0 if context.threat.norm == "linf" else context.images[0].numel() ** 0.5)
+    unbounded = state.restarted(context.threat.diameter(context.images))
     # From the clean image and in short steps: a random start this far out would break images without any gradient.
     huge = unbounded.try_attack(Stage("check: huge budget", BIM(50, 0.02, longest.draws), sample)).correct[sample]
     if huge.sum() >= max(3, 0.1 * len(sample)):

@@ -7,12 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from neurobust.attacks import BranchSearch, PixelFlips, Target, Threat, losses
-from neurobust.attacks.branches import choice_of
-from neurobust.attacks.context import Context
-from neurobust.attacks.gradient import untargeted
-from neurobust.attacks.hard_step import find_hard_step
-from neurobust.attacks.isolation import seeded
-from neurobust.attacks.transfer import by_objective, objectives_of
+from neurobust.attacks.losses import untargeted
+from neurobust.inspection.context import Context
+from neurobust.inspection.hard_step import find_hard_step
+from neurobust.runtime.seeds import seeded
 
 PROBE_IMAGES = 32
 PROBE_DRAWS = 8
@@ -76,7 +74,7 @@ def measure(target: Target, images: Tensor, labels: Tensor, threat: Threat) -> d
     }
 
 
-def probe(context: Context, name: str = "probe", target: Target | None = None) -> Probe:
+def run_probe(context: Context, name: str = "probe", target: Target | None = None) -> Probe:
     """Probes the context's model, or a stand-in for it, on the first few images."""
     sample = context.take(torch.arange(min(len(context.labels), PROBE_IMAGES)))
     return Probe(**context.work.once(name, lambda: measure(target or context.target, *sample, context.threat)))
@@ -85,14 +83,14 @@ def probe(context: Context, name: str = "probe", target: Target | None = None) -
 def discrete_attacks(context: Context) -> dict[str, BranchSearch | PixelFlips]:
     """An attack for each hard part of the model: a choice that it offers, and a step in it or in an objective."""
     target, (sample, _) = context.target, context.take(torch.arange(1))
-    sources = [None, *(name for name, _ in objectives_of(target.model))]
+    sources = [None, *target.hints.objectives, *target.hints.gradients]
 
     def with_a_step() -> list[str | None]:
-        return [name for name in sources if find_hard_step(by_objective(target, name), sample) is not None]
+        return [name for name in sources if find_hard_step(target.with_hint(name), sample) is not None]
 
     found: dict[str, BranchSearch | PixelFlips] = {}
-    if choice_of(target.model) is not None:
-        found["Branch search"] = BranchSearch()
+    for module in target.hints.choices:
+        found["Branch search" + (f": {module}" if found else "")] = BranchSearch(module=module)
     for name in context.work.once("probe for hard steps", with_a_step):
         found["Pixel flips" + (f": {name}" if name else "")] = PixelFlips(objective=name)
     return found

@@ -10,14 +10,16 @@ import torch
 from torch import nn
 
 from neurobust.attacks import Attack, Threat
-from neurobust.attacks.context import Array, attacking
 from neurobust.errors import InputError
 from neurobust.evaluation import identity, masking, summary, sweeps
-from neurobust.evaluation.probe import probe
+from neurobust.evaluation.probe import run_probe
 from neurobust.evaluation.suites import suite_for
 from neurobust.evaluation.worst_case import WorstCase
+from neurobust.inspection.context import Array, attacking
 from neurobust.report import FORMAT_VERSION, Report
-from neurobust.settings import arguments_of, at_least, describe
+from neurobust.runtime.settings import arguments_of, at_least, describe
+from neurobust.storage.jobs import SavedJobs
+from neurobust.threats import Norm
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def evaluate(
     images: Array,
     labels: Array,
     attacks: str | Mapping[str, Attack] = "audit",
-    norm: str = "linf",
+    norm: Norm | str = "linf",
     eps: float | str | None = None,
     seed: int = 0,
     unlabelled: Array | None = None,
@@ -73,7 +75,7 @@ def evaluate(
         images: Floats in [0, 1], NCHW.
         labels: The class of each image.
         attacks: `audit`, `pgd`, `autoattack`, `autoattack-rand`, a paper's suite, or a dict of attacks.
-        norm: `linf` or `l2`.
+        norm: `linf`, `l2`, or a `Norm` of your own.
         eps: The budget, such as `8 / 255`. The default is 8/255 for Linf and 0.5 for L2.
         seed: Fixes every random choice.
         unlabelled: Images like those under test, to distil a surrogate on. uint8 is fine here.
@@ -88,7 +90,8 @@ def evaluate(
         distributed: Shares the work among the ranks of torch.distributed. Each must make the same call.
         progress: Shows progress bars for long stages.
     """
-    threat, suite, subject = Threat.parse(norm, eps), suite_for(attacks), subject or Subject()
+    threat, subject = Threat.parse(norm, eps), subject or Subject()
+    suite, saved = suite_for(attacks, threat), None
     budgets = [Threat.parse(norm, budget).eps for budget in eps_sweep]
     at_least(1, draws=draws, steps_sweep=min(steps_sweep, default=1))
     at_least(0, noise_sweep=min(noise_sweep, default=0))
@@ -111,20 +114,21 @@ def evaluate(
                 work.device.type,
             )
             key = identity.digest(inputs, settings, rest, version("neurobust"), str(torch.__version__))
-            work.folder = Path(resume_dir).expanduser() / key
+            saved = work.store = SavedJobs(Path(resume_dir).expanduser() / key)
 
-        state, seen = WorstCase(context, draws, bool(attacks or budgets or len(steps_sweep))), probe(context)
+        state, probe = WorstCase(context, draws, bool(attacks or budgets or len(steps_sweep))), run_probe(context)
 
         def run(state: WorstCase) -> None:
-            for stage in suite(state, seen, effort):
+            for stage in suite(state, probe, effort):
                 state.try_attack(stage)
 
         run(state)
-        warnings = masking.warnings_for(state, seen, audited=attacks == "audit")
+        warnings = masking.warnings_for(state, probe, audited=attacks == "audit")
         curves = {"steps": sweeps.over_steps(state, steps_sweep)}
         curves["eps"] = sweeps.over_eps(state, budgets, run)
         curves["noise"] = sweeps.over_noise(state, noise_sweep)
-        work.finish()
+        if saved and work.rank == 0:
+            saved.delete()
 
         # With no name and no training record, nothing says that other weights are the same model at another seed.
         family = [subject.name, subject.training] if subject.name or subject.training else target.model
@@ -145,7 +149,7 @@ def evaluate(
             },
             "data": {"name": subject.data, "split": subject.split, "images": len(context.labels)},
             "class_names": names,
-            "threat": {**asdict(threat), "text": str(threat)},
+            "threat": {"norm": threat.norm.name, "eps": threat.eps, "text": str(threat)},
             "suite": attacks if isinstance(attacks, str) else "custom",
             "effort": effort,
             "seed": seed,
@@ -154,7 +158,7 @@ def evaluate(
             "warnings": warnings,
             "accuracy": summary.accuracies(state),
             "attacks": [outcome.row for outcome in state.outcomes],
-            "probe": asdict(seen),
+            "probe": asdict(probe),
             "cost": {name: work.spent[name] for name in ("forward", "backward", "seconds")},
             "curves": curves,
             "corruptions": [],

@@ -45,7 +45,7 @@ def over_steps(state: WorstCase, counts: Sequence[int]) -> list[dict[str, Any]]:
 
 def over_noise(state: WorstCase, deviations: Sequence[float]) -> list[dict[str, Any]]:
     """Accuracy under Gaussian noise cut to [0, 1], over three draws of it. No budget applies, and no worst case."""
-    unbounded = replace(state.context, threat=Threat("linf", 1.0))
+    unbounded = replace(state.context, threat=Threat.parse("linf", 1))
 
     def right(deviation: float) -> Tensor:
         draws = [right_after(unbounded, GaussianNoise(deviation), f"noise {n + 1}") for n in range(_NOISE_DRAWS)]

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import Attack, losses
-from neurobust.attacks.context import Context
-from neurobust.attacks.isolation import derive_seed, exact_float32, seeded
 from neurobust.errors import InputError
 from neurobust.evaluation import statistics
-from neurobust.settings import describe
+from neurobust.inspection.context import Context
+from neurobust.runtime.devices import exact_float32
+from neurobust.runtime.seeds import derive_seed, seeded
+from neurobust.runtime.settings import describe
 
 _CHOOSING_DRAWS = 8
 _STANDARD_ERROR = (2 / _CHOOSING_DRAWS) ** 0.5 / 2  # of a difference between two smoothed error rates
@@ -77,7 +78,7 @@ class WorstCase:
         """Each image's share of right scoring draws. For reporting only: no choice may depend on it."""
         return statistics.expected(self.predictions, self.context.labels)
 
-    def standing(self) -> Tensor:
+    def unbroken(self) -> Tensor:
         """The images that are not surely broken, those nearest to breaking first."""
         mean, spread = self.margins.mean(1), self.margins.std(1, correction=0)
         wrong = self.predictions[:, 0] != self.context.labels  # one draw is all there is, and it settles ties
@@ -100,9 +101,9 @@ class WorstCase:
             claims += [] if claim is None else [claim]
             if keep:
                 # An attack usually does some harm, so noise in the choosing draws must not hand the clean image back.
-                # The audit needs no such lean: its later stages return to every image that still stands.
-                lean = _STANDARD_ERROR if stage.indices is None and not self.outcomes else 0.0
-                self._keep_worse(batch, images, margins, predictions, lean)
+                # The audit needs no such bias: its later stages return to every image that is unbroken.
+                tie_bias = _STANDARD_ERROR if stage.indices is None and not self.outcomes else 0.0
+                self._keep_worse(batch, images, margins, predictions, tie_bias)
         spent = context.work.spent - before
         row = {
             "name": stage.name,
@@ -149,13 +150,13 @@ class WorstCase:
         return margins.T.cpu(), losses.predictions(scoring).T.cpu()
 
     def _keep_worse(
-        self, batch: Tensor, images: Tensor, margins: Tensor, predictions: Tensor, lean: float = 0.0
+        self, batch: Tensor, images: Tensor, margins: Tensor, predictions: Tensor, tie_bias: float = 0.0
     ) -> None:
         """Compares a smoothed error rate, which a rare huge margin cannot sway, and then the mean margin."""
         if self.context.target.random:
             scale = 2 * self.clean_margins[batch].std(1, keepdim=True).clamp_min(1e-30)
             new, old = ((each / scale).clamp(-1, 1).mean(1) for each in (margins, self.margins[batch]))
-            new = new + lean
+            new = new + tie_bias
         else:
             labels = self.context.labels[batch]
             new, old = ((each[:, 0] != labels).float() for each in (predictions, self.predictions[batch]))

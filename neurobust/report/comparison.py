@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from neurobust.errors import InputError
-from neurobust.outputs import replacing
 from neurobust.report import page, tables
 from neurobust.report.grouping import grouped
 from neurobust.report.inline import framed
 from neurobust.report.record import Report
+from neurobust.storage.files import replacing
 
 
 class Comparison:

@@ -6,8 +6,8 @@ from html import escape
 import torch
 from torch import Tensor
 
+from neurobust.data.images import as_float
 from neurobust.errors import InputError
-from neurobust.images import as_float
 from neurobust.report import page
 from neurobust.report.gallery import as_png
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from neurobust.outputs import replacing
 from neurobust.report import page, tables
 from neurobust.report.grouping import grouped
 from neurobust.report.inline import framed
 from neurobust.report.reading import read_record
+from neurobust.storage.files import replacing
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neurobust.outputs import replacing
+from neurobust.storage.files import replacing
 
 Record = Mapping[str, Any]
 

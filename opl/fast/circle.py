@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurobust.gradients import first_order, wanted
+from neurobust.runtime.gradients import first_order, wanted
 from opl.fast.pixelwise import maps_like, run
 
 

@@ -7,17 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neurobust.caching import WeightCache, constants_on
-from neurobust.gradients import first_order, wanted
+from neurobust.runtime.caching import WeightCache, constants_on
+from neurobust.runtime.gradients import first_order, wanted
 from opl.fast import costs, memory, planes
 from opl.fast.schemes import Scheme, Tiling, schemes
 
 
-def hooked(module: nn.Module) -> bool:
-    """Whether hooks, such as those of pruning, need the module itself to be called."""
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+def is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a fast path may do the module's work without calling it: no subclass, patch or hook has changed it."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return type(module) is kind and "forward" not in vars(module) and not hooks
+
+
+def operator(module: nn.Module, like: Tensor, uses: int = 1) -> Callable[..., Tensor]:
+    """Applies the module to an NCHW map like this one, and adds any further arguments. Valid until weights change."""
+    if isinstance(module, Convolution) and is_stock(module, Convolution):
+        return module._operator(like, uses)
+    return lambda x, *addends: sum(addends, module(x))
 
 
 class _Prepared(NamedTuple):
@@ -78,10 +84,6 @@ class Convolution(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._operator(x, 1)(x)
-
-    def operator(self, like: Tensor, uses: int = 1) -> Callable[..., Tensor]:
-        """Convolves an NCHW map like this one and adds any further arguments. It is valid until the weights change."""
-        return (lambda x, *addends: sum(addends, self(x))) if hooked(self) else self._operator(like, uses)
 
     def _operator(self, like: Tensor, uses: int) -> Callable[..., Tensor]:
         weight, device, kernel_size = self.weight, like.device.type, self.kernel_size[0]

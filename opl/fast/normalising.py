@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neurobust.gradients import first_order, wanted
+from neurobust.runtime.gradients import first_order, wanted
 from opl.fast.pixelwise import maps_like, run
 
 

@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from neurobust.attacks.context import Context
 from neurobust.evaluation import statistics
-from neurobust.evaluation.probe import probe
+from neurobust.evaluation.probe import run_probe
 from neurobust.evaluation.suites import white_box
 from neurobust.evaluation.worst_case import WorstCase
+from neurobust.inspection.context import Context
 
 _DRAWS = 20
 
 
 def adaptive_accuracy(context: Context, effort: float) -> dict[str, Any]:
     """Each image's worst case over the audit's white-box stages. The whole audit can only find less."""
-    state, seen = WorstCase(context, _DRAWS), probe(context)
-    for stage in white_box(state, seen, effort):
+    state, probe = WorstCase(context, _DRAWS), run_probe(context)
+    for stage in white_box(state, probe, effort):
         state.try_attack(stage)
     return {
         "threat": str(context.threat),
         "accuracy": statistics.estimate(state.correct),
         "attacks": [outcome.stage.name for outcome in state.outcomes],
-        "noisy_gradient": seen.noisy,
+        "noisy_gradient": probe.noisy,
     }

@@ -12,14 +12,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
 from neurobust.attacks import BIM, FGSM, CarliniWagner, Threat
-from neurobust.attacks.context import Array, attacking
 from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
 from neurobust.callbacks.subject import subject_of
 from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.evaluation import Subject, identity, statistics
-from neurobust.outputs import new_folder
-from neurobust.settings import at_least, describe, recorded
+from neurobust.inspection.context import Array, attacking
+from neurobust.runtime.settings import at_least, describe, recorded
+from neurobust.storage.files import new_folder
 from pcdefense import filters
 from pcdefense.purifier import PCnetPurifier
 from pcdefense.study import counts, pictures

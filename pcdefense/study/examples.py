@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from neurobust.attacks import PGD, Attack, CarliniWagner, Target, Threat, losses
-from neurobust.attacks.context import Context
-from neurobust.attacks.isolation import exact_float32
+from neurobust.inspection.context import Context
+from neurobust.runtime.devices import exact_float32
 from pcdefense.base import Purifier
 
 NO_DEFENCE = "no defence"

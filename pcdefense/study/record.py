@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from neurobust.outputs import replacing
 from neurobust.report import page
 from neurobust.report.inline import framed
 from neurobust.report.reading import read_record
 from neurobust.report.tables import as_text
+from neurobust.storage.files import replacing
 from pcdefense.study import tables
 
 FORMAT_VERSION = 1

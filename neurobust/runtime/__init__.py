@@ -1,0 +1,1 @@
+"""Seeds, devices, resumable jobs and settings: what every other part runs on."""

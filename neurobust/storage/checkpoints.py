@@ -1,0 +1,227 @@
+"""Stores what rebuilds a model beside its weights, and opens checkpoints without running code from them."""
+
+import dataclasses
+import inspect
+import pkgutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from neurobust.assets import bundled
+from neurobust.errors import InputError
+from neurobust.runtime.settings import class_path, describe, is_describable, record
+
+FORMAT_VERSION = 1
+COST = "training_cost"  # its key in checkpoints, recipes and reports
+_KEY = "neurobust"
+_OWN_PACKAGES = ("neurobust", "opl", "pcdefense")
+
+_trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """An opened checkpoint. `model` and `data` are `class_path` and `init_args`, as in a config file."""
+
+    path: Path
+    model: dict[str, Any]
+    data: dict[str, Any] | None
+    run: dict[str, Any]
+    weights: dict[str, torch.Tensor]
+    has_optimizer: bool
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """How the weights were trained and at what cost, apart from the seed and the paths of files."""
+        run = {name: self.run.get(name) for name in ("trainer", "sources", COST)}
+        return _without_paths({"model": self.model, "data": self.data, **run})
+
+    def weights_under(self, prefix: str) -> dict[str, torch.Tensor]:
+        """The state dict of one submodule."""
+        return {key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)}
+
+    def build(self, description: Any, **extra: Any) -> Any:
+        """The inverse of `describe`, for neurobust's own classes and the trusted ones."""
+        if isinstance(description, list | tuple):
+            return [self.build(item) for item in description]
+        if not isinstance(description, dict):
+            return description
+        if "class_path" not in description:
+            return {key: self.build(item) for key, item in description.items()}
+        if not _is_object(description):
+            raise _not_whole(self.path)
+        name, stored = description["class_path"], description["init_args"]
+        if stored is None:
+            raise InputError(
+                f"{self.path} does not say how its {name} was built. Pass one in its place, as in "
+                "neurobust.load(path, network=MyNet()), or put @neurobust.recorded on its __init__ before training."
+            )
+        cls = self._class(name)
+        arguments = {**self.build({key: item for key, item in stored.items() if key not in extra}), **extra}
+        try:
+            instance = cls(**arguments)
+        except TypeError as error:  # such as a setting that a later release added
+            raise InputError(f"The {cls.__name__} of {self.path} cannot be built: {error}") from error
+        record(instance, arguments)
+        return instance
+
+    def restore(self, **replacements: Any) -> nn.Module:
+        """Rebuilds the model with its weights. `replacements` take the place of stored constructor arguments."""
+        with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, so leave the generator alone
+            model = self.build(self.model, **replacements)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{self.path} holds a {type(model).__name__}, not a model.")
+        load_weights(model, self.weights, self.path)
+        return model
+
+    def _class(self, name: str) -> type:
+        trusted = name in _trusted.get()
+        if trusted or name.split(".")[0] in _OWN_PACKAGES:
+            try:
+                cls = pkgutil.resolve_name(name)
+            except (ImportError, AttributeError, ValueError) as error:
+                raise InputError(f"{self.path} needs {name}, which cannot be imported: {error}") from error
+            # Our modules also hold names that they import, and classes that no checkpoint has a use for.
+            if inspect.isclass(cls) and (trusted or (is_own(cls) and is_describable(cls))):
+                return cls
+        raise InputError(
+            f"{self.path} names the class {name}, which is not one of neurobust's models. If you trust it, "
+            f"add --trust {name} to the command, or trust=[{name!r}] to neurobust.load."
+        )
+
+
+def is_own(cls: type) -> bool:
+    """Whether neurobust defines the class."""
+    return cls.__module__.split(".")[0] in _OWN_PACKAGES
+
+
+@contextmanager
+def trusting(classes: Iterable[str | type]) -> Iterator[None]:
+    """Lets every checkpoint opened inside the block instantiate these classes too."""
+    token = _trusted.set(_trusted.get() | {name if isinstance(name, str) else class_path(name) for name in classes})
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
+
+
+def stamp(checkpoint: dict[str, Any], model: nn.Module, data: object | None, run: Mapping[str, Any]) -> None:
+    """Adds the format version and the settings to a checkpoint that Lightning is about to save."""
+    checkpoint[_KEY] = describe({"format_version": FORMAT_VERSION, "model": model, "data": data, "run": run})
+
+
+def locate(name: str | Path) -> Path:
+    """The file of that name, or if there is none, the bundled checkpoint."""
+    path, known = Path(name).expanduser(), bundled()
+    if path.is_file():
+        return path
+    if str(name) in known:
+        return known[str(name)]
+    if inside := sorted(path.glob("*.ckpt")):
+        raise InputError(f"{path} is a folder. Name a checkpoint in it: {', '.join(file.name for file in inside)}.")
+    raise InputError(f"There is no checkpoint file at {path}. The bundled models are: {', '.join(known)}.")
+
+
+def read_tensors(path: str | Path) -> dict[str, Any]:
+    """Reads a dict saved by `torch.save`, with the safe loader."""
+    path = locate(path)
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in the zip reader, the unpickler or beyond
+        raise InputError(
+            f"{path} cannot be opened: it is truncated, is not a PyTorch file, or holds more than tensors and "
+            f"plain data ({type(error).__name__}). Of a whole module, save its state_dict()."
+        ) from error
+    if not isinstance(saved, dict):
+        raise InputError(f"{path} holds a {type(saved).__name__}, not a checkpoint.")
+    return saved
+
+
+def read(path: str | Path) -> Checkpoint:
+    """Opens a checkpoint that neurobust saved."""
+    return parse(read_tensors(path), path)
+
+
+def is_checkpoint(saved: Mapping[str, Any]) -> bool:
+    """Whether neurobust saved this dict."""
+    return _KEY in saved
+
+
+def parse(saved: Mapping[str, Any], path: str | Path) -> Checkpoint:
+    """Finds neurobust's entries in the dict that was read from `path`."""
+    if not is_checkpoint(saved):
+        raise InputError(
+            f"{path} was not saved by neurobust. Give a plain state dict to the command as --weights. In Python, "
+            "AKOrN.from_reference reads those of AKOrN's authors."
+        )
+    match saved[_KEY], saved.get("state_dict"):
+        case {"format_version": int(version)}, _ if version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has checkpoint format {version}, and this neurobust reads up to {FORMAT_VERSION}. "
+                "Upgrade neurobust."
+            )
+        case {"format_version": int(), "model": model, "data": data, "run": run}, dict(weights) if (
+            # A bare string in place of either would reach the command's parser, which imports what it names.
+            _is_object(model) and (data is None or _is_object(data)) and _is_run(run)
+        ):
+            return Checkpoint(Path(path).expanduser(), model, data, run, weights, bool(saved.get("optimizer_states")))
+    raise _not_whole(path)
+
+
+def _is_object(description: Any) -> bool:
+    match description:
+        case {"class_path": str(), "init_args": dict() | None}:
+            return True
+    return False
+
+
+def _is_run(run: Any) -> bool:
+    match run:
+        case {
+            "trainer": dict(),
+            "seed": int() | None,
+            "data": None | {"class_names": list(), "root": str(), "sizes": _},
+            "sources": dict(),
+        }:
+            return True
+    return False
+
+
+def _not_whole(path: str | Path) -> InputError:
+    return InputError(f"{path} is not a whole checkpoint: some of its entries are missing or damaged.")
+
+
+def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any) -> nn.Module:
+    """Opens a checkpoint as a model in eval mode that maps NCHW images in [0, 1] to logits.
+
+    Args:
+        path: The checkpoint file, or the name of a bundled model, such as `cnn-mnist`.
+        trust: Classes of your own, or their dotted names, that the checkpoint may instantiate.
+        replacements: Constructor arguments to use instead of the stored ones, such as `network=MyNet()`.
+    """
+    with trusting(trust):
+        model = read(path).restore(**replacements)
+    if not getattr(model, "gives_logits", True):
+        raise InputError(
+            f"{path} is a pretraining checkpoint and classifies nothing yet. Fine-tune it with --model.pretrained."
+        )
+    return model.eval()
+
+
+def _without_paths(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _without_paths(value) for key, value in settings.items() if key not in ("pretrained", "root")}
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, torch.Tensor], source: str | Path) -> None:
+    """Loads a state dict strictly, or names the first tensor that does not fit."""
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{source} does not fit this model: {str(error).splitlines()[1].strip()[:300]}") from error

@@ -1,0 +1,45 @@
+"""What every norm is."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from torch import Tensor
+
+
+def per_image(values: Tensor) -> Tensor:
+    """Shapes one value an image to broadcast against NCHW."""
+    return values.view(-1, 1, 1, 1)
+
+
+class Norm(ABC):
+    """Measures changes to NCHW images. Write one as a frozen dataclass. Reports call it by its class's name.
+
+    Attributes:
+        usual_eps: The default budget.
+    """
+
+    usual_eps: ClassVar[float]
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @abstractmethod
+    def size(self, changes: Tensor) -> Tensor:
+        """One number for each image."""
+
+    @abstractmethod
+    def project(self, candidates: Tensor, images: Tensor, eps: float) -> Tensor:
+        """Brings candidates within `eps` of the images, and inside [0, 1]."""
+
+    @abstractmethod
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The change of size 1 that gains most along `gradient`."""
+
+    @abstractmethod
+    def sample(self, images: Tensor, eps: float) -> Tensor:
+        """A random change for each image, of size `eps` at most."""
+
+    def budget_text(self, eps: float) -> str:
+        """The budget as papers write it. Raises InputError for one that must be a mistake."""
+        return f"{eps:g}"

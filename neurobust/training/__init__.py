@@ -1,0 +1,1 @@
+"""The base of all training methods, the supervised one, and their optimisers."""

@@ -1,0 +1,70 @@
+"""Compares a checkpoint with the model and the data that it is about to be used with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from neurobust.data import ImageData
+from neurobust.errors import InputError
+from neurobust.runtime.settings import arguments_of
+from neurobust.storage.checkpoints import Checkpoint
+
+# Stored in checkpoints, so that `fit --ckpt_path` goes on as the run began.
+TRAINER_SETTINGS = (
+    "max_epochs",
+    "max_steps",
+    "precision",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "limit_train_batches",
+    "check_val_every_n_epoch",
+)
+
+
+def facts_about(data: ImageData) -> dict[str, Any]:
+    """What `check_data` will need to know about the data of a training run."""
+    sizes = None if data.contents.train is None else [len(data.contents.train), len(data.held_out_split)]
+    return {"class_names": data.contents.class_names, "root": str(data.root), "sizes": sizes}
+
+
+def check_data(stored: Checkpoint, data: ImageData) -> None:
+    """Refuses data on which the checkpoint would get a wrong score without any sign of it."""
+    if (then := stored.run["data"]) is None:
+        return
+    now = facts_about(data)
+    pairs = zip(then["class_names"], now["class_names"], strict=False)
+    for label, (old, new) in enumerate(pairs):
+        if old.casefold() != new.casefold() and str(label) not in (old, new):
+            raise InputError(f"Class {label} was {old!r} when {stored.path} was trained, and is {new!r} in this data.")
+    if then["root"] == now["root"] and then["sizes"] and arguments_of(data).get("test_only") and not now["sizes"]:
+        raise InputError(f"{stored.path} was trained on pictures in {data.root}, so they cannot all be test images.")
+    if data.evaluation_split()[0] == "held-out" and then["root"] == now["root"] and then["sizes"] != now["sizes"]:
+        raise InputError(
+            f"{stored.path} was trained with another held_out, or on another number of images, so images that are "
+            "held out now may have been trained on. Score it on test images."
+        )
+
+
+def check_resumable(stored: Checkpoint, arguments: Mapping[str, Any]) -> None:
+    """Refuses to go on training where the optimiser's state is missing or is of another kind."""
+    if not stored.has_optimizer:
+        raise InputError(f"{stored.path} holds only weights, so its training cannot be resumed.")
+    for name, usual in (("optimizer", "adam"), ("schedule", "constant")):
+        if (old := (stored.model["init_args"] or {}).get(name, usual)) != arguments.get(name, usual):
+            raise InputError(f"{stored.path} was trained with {name} {old}, which a resumed run cannot change.")
+
+
+def apply_settings(saved: dict[str, Any], stored: Checkpoint, arguments: Mapping[str, Any]) -> None:
+    """Writes changed settings into the saved optimiser, whose own would otherwise silently win."""
+    old = stored.model["init_args"] or {}
+    changed = {
+        name: value for name, value in arguments.items() if isinstance(value, int | float) and old.get(name) != value
+    }
+    for group in (group for state in saved["optimizer_states"] for group in state["param_groups"]):
+        if "weight_decay" in changed:
+            group["weight_decay"] = changed["weight_decay"]
+        if "learning_rate" in changed:
+            progress = group["lr"] / old["learning_rate"] if old["learning_rate"] else 1
+            group["lr"] = progress * changed["learning_rate"]
+    for scheduler in saved["lr_schedulers"] if "learning_rate" in changed else []:
+        scheduler["base_lrs"] = [changed["learning_rate"]] * len(scheduler["base_lrs"])
