@@ -19,6 +19,7 @@ from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
 from neurobust.runtime.settings import class_path, describe
 from neurobust.storage import checkpoints
+from neurobust.storage.migrations import with_public_names
 from neurobust.storage.state_dicts import StateDict
 from neurobust.training.resuming import TRAINER_SETTINGS
 
@@ -112,7 +113,7 @@ def _read_config(name: str) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold settings as `key: value`, under model, data, trainer and so on.")
     # A group whose lines are all commented out sets nothing.
-    return {key: value for key, value in config.items() if value is not None or key not in _GROUPS}
+    return with_public_names({key: value for key, value in config.items() if value is not None or key not in _GROUPS})
 
 
 def _stored_config(stored: checkpoints.Checkpoint, command: str) -> dict[str, Any]:

@@ -16,8 +16,7 @@ from neurobust.callbacks import Robustness
 from neurobust.callbacks.last_step import ValidateLastStep
 from neurobust.data import ImageData
 from neurobust.errors import InputError
-from neurobust.runtime.settings import describe, one_of
-from neurobust.storage.checkpoints import is_own
+from neurobust.runtime.settings import describe, is_own, one_of
 from neurobust.storage.files import new_folder
 from neurobust.training.method import Method
 

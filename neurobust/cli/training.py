@@ -27,7 +27,7 @@ from neurobust.cli.run_folder import RunFolder
 from neurobust.data import ImageData, own, published  # noqa: F401
 from neurobust.errors import InputError
 from neurobust.notices import quiet_lightning
-from neurobust.runtime.settings import record
+from neurobust.runtime.settings import is_own, record
 from neurobust.storage import SafeCheckpointIO, checkpoints
 from neurobust.training.method import Method
 
@@ -136,7 +136,7 @@ class _CLI(LightningCLI):
             self.model.start_fresh()
         else:
             network = getattr(self.model, "network", self.model)
-            if checkpoints.is_own(type(network)) and network.state_dict():  # a user's may load its own weights
+            if is_own(type(network)) and network.state_dict():  # a user's may load its own weights
                 raise InputError("validate needs --ckpt_path or --weights, or this model's weights would be random.")
 
     def fit(self, **arguments: Any) -> None:

@@ -2,12 +2,16 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import wraps
+from itertools import accumulate
 from os import PathLike, fspath
 from typing import Any, TypeVar, cast
 
 from neurobust.errors import InputError
+
+OWN_PACKAGES = ("neurobust", "opl", "pcdefense")
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
@@ -45,9 +49,16 @@ def arguments_of(instance: object) -> dict[str, Any]:
     return vars(instance).get("_init_args", {})
 
 
+def is_own(cls: type) -> bool:
+    """Whether neurobust defines the class."""
+    return cls.__module__.split(".")[0] in OWN_PACKAGES
+
+
 def class_path(cls: type) -> str:
-    """The dotted name under which `cls` is imported."""
-    return f"{cls.__module__}.{cls.__qualname__}"
+    """The dotted name under which `cls` is imported: for our own, from the outermost package that offers it."""
+    packages = accumulate(cls.__module__.split("."), "{}.{}".format) if is_own(cls) else ()
+    offering = (name for name in packages if getattr(sys.modules[name], cls.__name__, None) is cls)
+    return f"{next(offering, cls.__module__)}.{cls.__qualname__}"
 
 
 def describe(value: Any) -> Any:

@@ -14,12 +14,12 @@ from torch import nn
 
 from neurobust.assets import bundled
 from neurobust.errors import InputError
-from neurobust.runtime.settings import class_path, describe, is_describable, record
+from neurobust.runtime.settings import OWN_PACKAGES, class_path, describe, is_describable, is_own, record
+from neurobust.storage.migrations import with_public_names
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COST = "training_cost"  # its key in checkpoints, recipes and reports
 _KEY = "neurobust"
-_OWN_PACKAGES = ("neurobust", "opl", "pcdefense")
 
 _trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
 
@@ -81,7 +81,7 @@ class Checkpoint:
 
     def _class(self, name: str) -> type:
         trusted = name in _trusted.get()
-        if trusted or name.split(".")[0] in _OWN_PACKAGES:
+        if trusted or name.split(".")[0] in OWN_PACKAGES:
             try:
                 cls = pkgutil.resolve_name(name)
             except (ImportError, AttributeError, ValueError) as error:
@@ -93,11 +93,6 @@ class Checkpoint:
             f"{self.path} names the class {name}, which is not one of neurobust's models. If you trust it, "
             f"add --trust {name} to the command, or trust=[{name!r}] to neurobust.load."
         )
-
-
-def is_own(cls: type) -> bool:
-    """Whether neurobust defines the class."""
-    return cls.__module__.split(".")[0] in _OWN_PACKAGES
 
 
 @contextmanager
@@ -159,7 +154,7 @@ def parse(saved: Mapping[str, Any], path: str | Path) -> Checkpoint:
             f"{path} was not saved by neurobust. Give a plain state dict to the command as --weights. In Python, "
             "AKOrN.from_reference reads those of AKOrN's authors."
         )
-    match saved[_KEY], saved.get("state_dict"):
+    match with_public_names(saved[_KEY]), saved.get("state_dict"):
         case {"format_version": int(version)}, _ if version > FORMAT_VERSION:
             raise InputError(
                 f"{path} has checkpoint format {version}, and this neurobust reads up to {FORMAT_VERSION}. "
