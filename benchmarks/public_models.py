@@ -1,10 +1,80 @@
-"""Two published models with known robustness, and ways to hide a model's gradient."""
+"""Models with known robustness and an honest gradient, and ways to hide a model's gradient."""
 
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from neurobust.networks import ResNet
+
+
+def restored(net: nn.Module, path: Path) -> nn.Module:
+    """The network with the weights in a file, in eval mode."""
+    net.load_state_dict(torch.load(path, map_location="cpu"))
+    return net.eval()
+
+
+class Normalize(nn.Module):
+    """Subtracts each channel's mean, and divides by its standard deviation."""
+
+    def __init__(self, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.std = nn.Buffer(torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+def small_cnn(channels: int = 1, side: int = 28, width: int = 16, kernel: int = 4, hidden: int = 100) -> nn.Sequential:
+    """Two strided convolutions and two dense layers: the usual network of papers on verification."""
+    return nn.Sequential(
+        nn.Conv2d(channels, width, kernel, 2, (kernel - 1) // 2),
+        nn.ReLU(),
+        nn.Conv2d(width, 2 * width, kernel, 2, (kernel - 1) // 2),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(2 * width * (side // 4) ** 2, hidden),
+        nn.ReLU(),
+        nn.Linear(hidden, 10),
+    )
+
+
+def cnn_a_mnist(path: Path) -> nn.Module:
+    """Wong and Kolter's (2018) certified net, or CNN-A of Verified-Intelligence/alpha-beta-CROWN: one shape."""
+    return restored(small_cnn(), path)
+
+
+def tiny_mnist(path: Path) -> nn.Module:
+    """The tiny MNIST net of Verified-Intelligence/alpha-beta-CROWN."""
+    return restored(small_cnn(width=4, kernel=5, hidden=128), path)
+
+
+def cnn_a_cifar10(path: Path) -> nn.Module:
+    """The CIFAR-10 CNN-A of Verified-Intelligence/alpha-beta-CROWN."""
+    normalize = Normalize([0.4914, 0.4824, 0.4467], [0.2471, 0.2435, 0.2616])
+    return nn.Sequential(normalize, restored(small_cnn(3, 32), path)).eval()
+
+
+class _TwoLayers(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.W1, self.B1 = nn.Parameter(torch.empty(784, 500)), nn.Parameter(torch.empty(500))
+        self.W2, self.B2 = nn.Parameter(torch.empty(500, 10)), nn.Parameter(torch.empty(10))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.relu(images.flatten(1) @ self.W1 + self.B1) @ self.W2 + self.B2
+
+
+def raghunathan_mnist(path: Path) -> nn.Module:
+    """The certified net of Raghunathan et al. (2018)."""
+    return restored(_TwoLayers(), path)
+
+
+def adversarial_resnet(path: Path) -> nn.Module:
+    """A narrow ResNet-18 after two epochs of the preset `baseline/adversarial-small`."""
+    return restored(ResNet(18, 16, small_stem=True), path)
 
 
 def trades_mnist(path: Path) -> nn.Module:
