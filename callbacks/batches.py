@@ -1,23 +1,80 @@
 """Gathers the first images of an evaluation loop, in order and each once, whatever the number of ranks."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from neurobust.errors import InputError
 from neurobust.inspection.context import checked_images
+from neurobust.report.page import Page
+from neurobust.storage.files import new_folder
 
 
-def check_batch(batch: Any) -> None:
-    """Refuses a batch that the evaluator would refuse."""
-    if not isinstance(batch, Sequence) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
-        raise InputError(f"The callback needs batches of (images, labels), not {type(batch).__name__}.")
-    checked_images(batch[0])
+class ImageCallback(Callback):
+    """Hands `use` the first images of every validation and test, and in fit of those that are due.
+
+    Attributes:
+        images: How many. None is all, or `images_in_fit`.
+        every_n_epochs: In fit, they are due after every this many epochs and at the last validation. 0 is never.
+    """
+
+    images: int | None = None
+    images_in_fit: int | None = None
+    every_n_epochs: int | None = 0
+    _seen: "FirstImages | None" = None
+
+    def preview(self, trainer: Trainer, model: LightningModule, batch: Any) -> None:
+        """Sees the first batch before the model's own step does, and refuses what the evaluator would."""
+        if not isinstance(batch, Sequence) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
+            raise InputError(f"The callback needs batches of (images, labels), not {type(batch).__name__}.")
+        checked_images(batch[0])
+
+    def use(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> None:
+        """Runs on every rank, with the same images on the CPU."""
+        raise NotImplementedError
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seen = None
+        if trainer.state.fn != TrainerFn.FITTING:
+            self._seen = FirstImages(self.images)
+        elif self.every_n_epochs != 0 and not trainer.sanity_checking:
+            epoch = trainer.current_epoch + 1
+            stride = trainer.check_val_every_n_epoch or 1  # epochs since the previous validation, and to the next
+            last = epoch <= (trainer.max_epochs or -1) < epoch + stride or trainer.global_step == trainer.max_steps
+            if last or trainer.should_stop or epoch % (self.every_n_epochs or 1) < stride:
+                self._seen = FirstImages(self.images or self.images_in_fit)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == dataloader_idx == 0 and (self._seen is not None or self.every_n_epochs != 0):
+            self.preview(trainer, pl_module, batch)  # in the sanity check, if there is one, and so before any training
+        if self._seen is not None and dataloader_idx == 0:
+            self._seen.add(batch)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._seen is not None:
+            gathered, self._seen = self._seen.gather(first_loader(trainer), trainer.world_size > 1), None
+            self.use(trainer, pl_module, *gathered)
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+
+def publish(trainer: Trainer, result: Page) -> None:
+    """Saves a result in the Trainer's log folder, apart from any earlier one, and prints it."""
+    folder = Path(trainer.log_dir or trainer.default_root_dir)  # every rank must ask
+    if trainer.is_global_zero:
+        page = result.save(new_folder(folder / result.kind) if (folder / f"{result.kind}.json").exists() else folder)
+        print(f"\n{result}\n\n{result.kind.capitalize()}: {page}")
 
 
 def first_loader(trainer: Trainer) -> Any:

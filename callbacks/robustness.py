@@ -1,16 +1,17 @@
 """Tracks robustness during `fit`, and writes a report in `validate` and `test`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
 
 from neurobust.attacks import Attack, Threat
-from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
-from neurobust.callbacks.subject import subject_of
+from neurobust.callbacks.batches import ImageCallback, first_loader, publish
+from neurobust.callbacks.subject import own_data, subject_of
 from neurobust.data import CIFAR10C, ImageData
 from neurobust.data.images import check_limits
 from neurobust.errors import InputError
@@ -19,14 +20,12 @@ from neurobust.evaluation.suites import suite_for
 from neurobust.inspection.context import attacking
 from neurobust.report import Report
 from neurobust.runtime.settings import at_least, recorded
-from neurobust.storage.files import new_folder
 from neurobust.threats import Norm
 
-_TRACKED_IMAGES = 256
 _NOT_MEASURED = -1.0  # below any accuracy, so that no checkpoint is kept for a figure from an earlier epoch
 
 
-class Robustness(Callback):
+class Robustness(ImageCallback):
     """Attacks the first validation or test images, and logs `val/robust_accuracy` or `test/robust_accuracy`.
 
     It leaves the model and the random generators as they were, so training runs the same with or without it.
@@ -53,6 +52,8 @@ class Robustness(Callback):
     Attributes:
         report: The latest result.
     """
+
+    images_in_fit = 256
 
     @recorded
     def __init__(
@@ -81,14 +82,9 @@ class Robustness(Callback):
         at_least(0.001, effort=effort)
         self.attacks, self.eps, self.images, self.every_n_epochs = attacks, eps, images, every_n_epochs
         self.seed, self.corruptions, self.name, self.resume_dir = seed, corruptions, name, resume_dir
-        self._always: Mapping[str, Any] = {"effort": effort, "draws": draws, "batch_size": batch_size}
-        self._sweeps: Mapping[str, Any] = {
-            "eps_sweep": eps_sweep,
-            "steps_sweep": steps_sweep,
-            "noise_sweep": noise_sweep,
-        }
+        self._always: dict[str, Any] = {"effort": effort, "draws": draws, "batch_size": batch_size}
+        self._sweeps: dict[str, Any] = {"eps_sweep": eps_sweep, "steps_sweep": steps_sweep, "noise_sweep": noise_sweep}
         self.report: Report | None = None
-        self._seen: FirstImages | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.check(pl_module, stage == TrainerFn.FITTING)
@@ -110,82 +106,54 @@ class Robustness(Callback):
         if self.every_n_epochs != 0 and self.report is None:
             rank_zero_warn("Robustness was never measured: training ended before a validation at which it was due.")
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seen = None
-        if trainer.state.fn != TrainerFn.FITTING:
-            self._seen = FirstImages(self.images)
-        elif self.every_n_epochs != 0 and not trainer.sanity_checking:
-            epoch = trainer.current_epoch + 1
-            stride = trainer.check_val_every_n_epoch or 1  # epochs since the previous validation, and to the next
-            last = epoch <= (trainer.max_epochs or -1) < epoch + stride or trainer.global_step == trainer.max_steps
-            if last or trainer.should_stop or epoch % (self.every_n_epochs or 1) < stride:
-                self._seen = FirstImages(self.images or _TRACKED_IMAGES)
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if batch_idx == dataloader_idx == 0 and (self._seen is not None or self.every_n_epochs != 0):
-            check_batch(batch)  # in the sanity check, if there is one, and so before any training
-        if self._seen is not None and dataloader_idx == 0:
-            if batch_idx == 0 and trainer.state.fn != TrainerFn.FITTING:
-                self._try_model(trainer, pl_module, batch)
-            self._seen.add(batch)
-
-    def _try_model(self, trainer: Trainer, model: LightningModule, batch: Any) -> None:
-        """Refuses what the evaluator would, before the model's own step fails on it or the images fill the memory."""
-        data = getattr(trainer, "datamodule", None)
-        dataset: Any = getattr(first_loader(trainer), "dataset", None)
-        if isinstance(data, ImageData) and data.name_of(dataset):
-            count = min(self.images or len(dataset), len(dataset))
-            check_limits("Set --robustness.images lower", (count, *batch[0].shape[1:]), 4)
+    def preview(self, trainer: Trainer, model: LightningModule, batch: Any) -> None:
+        """Outside fit, also refuses a model that cannot be attacked, and more images than the memory holds."""
+        super().preview(trainer, model, batch)
+        if trainer.state.fn == TrainerFn.FITTING:
+            return
+        if own_data(trainer)[0]:
+            total = len(first_loader(trainer).dataset)
+            check_limits("Set --robustness.images lower", (min(self.images or total, total), *batch[0].shape[1:]), 4)
         with attacking(model, batch[0][:16], batch[1][:16], Threat.parse(self.norm, None), self.seed):
             pass
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        stage = "test" if trainer.testing else "val"
-        if self._seen is None:
-            if self.every_n_epochs != 0 and not trainer.sanity_checking:
-                pl_module.log(f"{stage}/robust_accuracy", _NOT_MEASURED, logger=False, rank_zero_only=True)
-            return
-        earlier, self.report = self.report, self._evaluate(trainer, pl_module, self._seen)
-        self._seen = None
-        headline = {} if self.attacks == {} else {f"{stage}/robust_accuracy": self.report.robust_accuracy}
-        pl_module.log_dict(headline, logger=False, rank_zero_only=True)
+        if self._seen is None and self.every_n_epochs != 0 and not trainer.sanity_checking:
+            pl_module.log("val/robust_accuracy", _NOT_MEASURED, logger=False, rank_zero_only=True)
+        super().on_validation_epoch_end(trainer, pl_module)
+
+    def use(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> None:
+        earlier, report = self.report, self._evaluate(trainer, model, images, labels)
+        self.report, stage = report, "test" if trainer.testing else "val"
+        headline = {} if self.attacks == {} else {f"{stage}/robust_accuracy": report.robust_accuracy}
+        model.log_dict(headline, logger=False, rank_zero_only=True)
         curves = {
             **headline,
-            "robustness/clean_accuracy": self.report.clean_accuracy,
-            "robustness/gradient_agreement": self.report.record["probe"]["agreement"],
-            "robustness/masking_warnings": len(self.report.warnings),
-            **{f"robustness/{row['name']}": row["accuracy"]["value"] for row in self.report.record["attacks"]},
+            "robustness/clean_accuracy": report.clean_accuracy,
+            "robustness/gradient_agreement": report.gradient_agreement,
+            "robustness/masking_warnings": len(report.warnings),
+            **{f"robustness/{row.name}": row.accuracy.value for row in report.typed.attacks},
         }
         for logger in trainer.loggers:
             logger.log_metrics(curves, step=trainer.global_step)
         if trainer.state.fn != TrainerFn.FITTING:
-            self._save(trainer, self.report)
-        elif self.report.warnings and not (earlier and earlier.warnings):
-            rank_zero_info(f"\nWARNING: {self.report.warnings[0]}")
+            publish(trainer, report)
+        elif report.warnings and not (earlier and earlier.warnings):
+            rank_zero_info(f"\nWARNING: {report.warnings[0]}")
 
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_batch_start = on_validation_batch_start
-    on_test_epoch_end = on_validation_epoch_end
-
-    def _evaluate(self, trainer: Trainer, model: LightningModule, seen: FirstImages) -> Report:
+    def _evaluate(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> Report:
         fitting, distributed = trainer.state.fn == TrainerFn.FITTING, trainer.world_size > 1
-        loader = first_loader(trainer)
-        images, labels = seen.gather(loader, distributed)
-        data = getattr(trainer, "datamodule", None)  # it may be left from an earlier call
-        split = data.name_of(getattr(loader, "dataset", None)) if isinstance(data, ImageData) else None
-        ours = data if split else None
+        data, _ = own_data(trainer)
         report = evaluate(
             model,
             images,
             labels,
             ("pgd" if fitting else "audit") if self.attacks is None else self.attacks,
             self.norm,
-            ours.usual_eps.get(self.norm.name) if ours and self.eps is None else self.eps,
+            data.usual_eps.get(self.norm.name) if data and self.eps is None else self.eps,
             self.seed,
-            ours.contents.train.images if ours and ours.contents.train else None,
-            subject=subject_of(trainer, model, ours, split, self.name),
+            data.contents.train.images if data and data.contents.train else None,
+            subject=subject_of(trainer, model, self.name),
             resume_dir=None if fitting else self.resume_dir or Path(trainer.default_root_dir, ".unfinished"),
             distributed=distributed,
             progress=trainer.progress_bar_callback is not None,
@@ -196,10 +164,3 @@ class Robustness(Callback):
             parts = ((kind, severity, *split[:]) for kind, severity, split in self.corruptions.parts())
             report.corruptions = corruption_accuracy(model, parts, self.seed, distributed)
         return report
-
-    @staticmethod
-    def _save(trainer: Trainer, report: Report) -> None:
-        folder = Path(trainer.log_dir or trainer.default_root_dir)  # every rank must ask
-        if trainer.is_global_zero:
-            page = report.save(new_folder(folder / "report") if (folder / "report.json").exists() else folder)
-            print(f"\n{report}\n\nReport: {page}")

@@ -2,15 +2,23 @@
 
 from lightning.pytorch import LightningModule, Trainer
 
+from neurobust.callbacks.batches import first_loader
 from neurobust.data import ImageData
 from neurobust.evaluation import Subject
 from neurobust.runtime.settings import describe
 from neurobust.training.metering import without_costs
 
 
-def subject_of(
-    trainer: Trainer, model: LightningModule, data: ImageData | None, split: str | None, name: str | None
-) -> Subject:
+def own_data(trainer: Trainer) -> tuple[ImageData, str] | tuple[None, None]:
+    """The data module that the running loop reads, with the name of that split, if it is one of ours."""
+    data = getattr(trainer, "datamodule", None)  # it may be left from an earlier call
+    if isinstance(data, ImageData) and (split := data.name_of(getattr(first_loader(trainer), "dataset", None))):
+        return data, split
+    return None, None
+
+
+def subject_of(trainer: Trainer, model: LightningModule, name: str | None = None) -> Subject:
+    data, split = own_data(trainer)
     history = without_costs(getattr(model, "history", None))
     return Subject(
         name,

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
 
-from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
+from neurobust.callbacks.batches import ImageCallback
 from neurobust.errors import InputError
 from neurobust.runtime.settings import at_least, recorded
 from neurobust.storage.files import new_folder, replacing
@@ -25,7 +26,7 @@ def _network_of(model: Any) -> AKOrN:
     raise InputError(f"Pictures of the dynamics need an AKOrN, and this {type(model).__name__} has none.")
 
 
-class DynamicsPictures(Callback):
+class DynamicsPictures(ImageCallback):
     """Draws phases, energy and divergence on the first validation or test images, into a new folder `dynamics`.
 
     Args:
@@ -38,7 +39,6 @@ class DynamicsPictures(Callback):
     def __init__(self, images: int = 16, every_n_epochs: int = 50, seed: int = 0) -> None:
         at_least(1, images=images, every_n_epochs=every_n_epochs)
         self.images, self.every_n_epochs, self.seed = images, every_n_epochs, seed
-        self._seen: FirstImages | None = None
 
     def check(self, model: LightningModule) -> None:
         """Fails now on what would otherwise fail after long work."""
@@ -47,32 +47,12 @@ class DynamicsPictures(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.check(pl_module)
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epoch = trainer.current_epoch + 1
-        due = epoch % self.every_n_epochs == 0 or epoch == trainer.max_epochs or trainer.should_stop
-        wanted = trainer.state.fn != TrainerFn.FITTING or (due and not trainer.sanity_checking)
-        self._seen = FirstImages(self.images) if wanted else None
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if self._seen is not None and dataloader_idx == 0:
-            check_batch(batch)
-            self._seen.add(batch)
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._seen is None:
-            return
-        images, _ = self._seen.gather(first_loader(trainer), trainer.world_size > 1)
+    def use(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> None:
         name = f"dynamics-step-{trainer.global_step}" if trainer.state.fn == TrainerFn.FITTING else "dynamics"
         wanted = Path(trainer.log_dir or trainer.default_root_dir, name)  # every rank must ask
         if trainer.is_global_zero:
-            dynamics, folder = trace(_network_of(pl_module), images, seed=self.seed), new_folder(wanted)
+            dynamics, folder = trace(_network_of(model), images, seed=self.seed), new_folder(wanted)
             pictures.save(dynamics, folder)
             with replacing(folder / "dynamics.json") as file:
                 file.write(json.dumps(dynamics.figures(), indent=1).encode())
             print(f"\nPictures: {folder}")
-
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_batch_start = on_validation_batch_start
-    on_test_epoch_end = on_validation_epoch_end

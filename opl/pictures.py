@@ -1,25 +1,16 @@
-"""Draws an AKOrN's dynamics. Matplotlib is imported on first use, and needs no display."""
+"""Draws an AKOrN's dynamics."""
 
 import math
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from neurobust.report.charts import COLOURS, draw_line, new_figure
 from neurobust.storage.files import replacing
 from opl.dynamics import NEARBY_STATE, Dynamics
 
-_COLOURS = ("#1f62c9", "#c9620f", "#6d798c")
-
-
-def _figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure
-
-    return Figure((width, height), dpi=110, layout="constrained")
-
 
 def _layer_panels(layers: int, title: str, label: str) -> tuple[Any, Any]:
-    figure = _figure(max(3 * layers, 6) + 0.5, 3.8)
+    figure = new_figure(max(3 * layers, 6) + 0.5, 3.8)
     panels = figure.subplots(1, layers, sharey=True, squeeze=False)[0]
     figure.suptitle(title)
     panels[0].set_ylabel(label)
@@ -30,17 +21,10 @@ def _layer_panels(layers: int, title: str, label: str) -> tuple[Any, Any]:
     return figure, panels
 
 
-def _band(panel: Any, middle: list[float], values: Tensor, colour: str, label: str | None = None) -> None:
-    """A line, and behind it the range of (images, steps) values."""
-    steps = range(len(middle))
-    panel.fill_between(steps, values.amin(0), values.amax(0), color=colour, alpha=0.15, linewidth=0)
-    panel.plot(steps, middle, "o-", color=colour, label=label)
-
-
 def phases(dynamics: Dynamics, index: int = 0) -> Any:
     """For one image, a row for each layer: one channel pair's phase at each step, then the phases of all."""
     layers, steps = len(dynamics.phases), dynamics.phases[0].shape[1]
-    figure = _figure(1.7 * (steps + 3.2), 1.8 * layers + 0.6)
+    figure = new_figure(1.7 * (steps + 3.2), 1.8 * layers + 0.6)
     grid = figure.subplots(layers, steps + 2, squeeze=False, width_ratios=[1] * (steps + 1) + [1.6])
     image = dynamics.images[index]
     grid[0, 0].imshow(image.permute(1, 2, 0) if len(image) == 3 else image.mean(0), cmap="gray", vmin=0, vmax=1)
@@ -50,7 +34,7 @@ def phases(dynamics: Dynamics, index: int = 0) -> Any:
             shown = panel.imshow(angles[step, 0], cmap="twilight", vmin=-math.pi, vmax=math.pi, interpolation="none")
             panel.set(xticks=[], yticks=[], title="" if layer else f"step {step}" if step else "on entry")
         row[1].set_ylabel(f"layer {layer + 1}")
-        for step, name, colour in ((0, "on entry", _COLOURS[2]), (-1, "last step", _COLOURS[0])):
+        for step, name, colour in ((0, "on entry", COLOURS[2]), (-1, "last step", COLOURS[0])):
             values = angles[step].flatten().numpy()
             row[-1].hist(values, bins=36, range=(-math.pi, math.pi), histtype="step", color=colour, label=name)
         row[-1].set(yticks=[], xticks=[-math.pi, 0, math.pi], xticklabels=[r"$-\pi$", "0", r"$\pi$"])
@@ -67,7 +51,7 @@ def energy(dynamics: Dynamics) -> Any:
     title = f"Energy: mean and range over {len(dynamics.images)} images"
     figure, panels = _layer_panels(len(dynamics.phases), title, "energy per oscillator")
     for layer, (panel, mean) in enumerate(zip(panels, dynamics.figures()["energy"], strict=True)):
-        _band(panel, mean, dynamics.energies[:, layer], _COLOURS[0])
+        draw_line(panel, 0, range(len(mean)), mean, *dynamics.energies[:, layer].aminmax(dim=0))
     return figure
 
 
@@ -77,8 +61,9 @@ def divergence(dynamics: Dynamics) -> Any:
     figure, panels = _layer_panels(len(dynamics.phases), title, "RMS distance per oscillator")
     means = dynamics.figures()["distance"]
     for layer, panel in enumerate(panels):
-        for (name, values), colour in zip(dynamics.distances.items(), _COLOURS, strict=True):
-            _band(panel, means[name][layer], values[:, layer], colour, None if layer else f"from {name}")
+        for number, (name, values) in enumerate(dynamics.distances.items()):
+            mean, band = means[name][layer], values[:, layer].aminmax(dim=0)
+            draw_line(panel, number, range(len(mean)), mean, *band, label=None if layer else f"from {name}")
         panel.axhline(math.sqrt(2), color="black", linestyle=":", label=None if layer else "unrelated")
         panel.set_yscale("log", nonpositive="mask")
         panel.set(title=rf"layer {layer + 1}: $\times${dynamics.growth[layer]:.2f} a step")

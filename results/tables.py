@@ -13,7 +13,8 @@ import torch
 
 from neurobust import Report
 from neurobust.evaluation.statistics import estimate
-from neurobust.report.tables import Record, Row, as_markdown, logged_accuracy
+from neurobust.report.record import Estimate, Evaluation
+from neurobust.report.tables import Row, as_markdown
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / "README.md", HERE.parent / "docs" / "results.md"]
@@ -28,38 +29,34 @@ MODELS = {
 RECIPES = {"recipe-paper": "the paper's", "akorn-adam": "tuned Adam", "recipe-fast": "fast", "akorn": "fast, longer"}
 
 
-def record(model: str, kind: str) -> Record:
-    return Report.load(HERE / "cifar10" / model / kind).record
+def record(model: str, kind: str) -> Evaluation:
+    return Report.load(HERE / "cifar10" / model / kind).typed
 
 
-def accuracy(run: Record, which: str) -> dict[str, float]:
-    return run["accuracy"]["expected"][which]
+def plain(figure: Estimate) -> str:
+    return f"{100 * figure.value:.1f}"
 
 
-def plain(figure: dict[str, float]) -> str:
-    return f"{100 * figure['value']:.1f}"
+def with_interval(figure: Estimate) -> str:
+    return f"{plain(figure)} ({100 * figure.low:.1f} to {100 * figure.high:.1f})"
 
 
-def with_interval(figure: dict[str, float]) -> str:
-    return f"{plain(figure)} ({100 * figure['low']:.1f} to {100 * figure['high']:.1f})"
-
-
-def logged(run: Record) -> dict[str, float]:
-    images, share = run["data"]["images"], logged_accuracy(run)
+def logged(run: Evaluation) -> Estimate:
+    images, share = run.data.images, run.logged_accuracy
     return estimate(torch.arange(images) < round(share * images))
 
 
-def agreement(run: Record) -> str:
-    return f"{run['probe']['agreement']:z.2f}"
+def agreement(run: Evaluation) -> str:
+    return f"{run.probe['agreement']:z.2f}"
 
 
-def cost(run: Record) -> dict[str, Any]:
+def cost(run: Evaluation) -> dict[str, Any]:
     """Pretraining, if any, comes first."""
-    own = run["model"]["training_cost"]
-    stages = [*own["sources"].values(), own]
+    own = run.model.training_cost
+    stages = [*own.sources.values(), own]
     return {
-        "training images": " + ".join(f"{stage['images']:,}" for stage in stages),
-        "CPU minutes": " + ".join(f"{stage['cpu_seconds'] / 60:.1f}" for stage in stages),
+        "training images": " + ".join(f"{stage.images:,}" for stage in stages),
+        "CPU minutes": " + ".join(f"{stage.cpu_seconds / 60:.1f}" for stage in stages),
     }
 
 
@@ -67,9 +64,9 @@ def headlines() -> list[Row]:
     return [
         {
             "model": title,
-            "clean": plain(accuracy(record(model, "clean"), "clean")),
+            "clean": plain(record(model, "clean").headline.clean),
             "the paper's protocol": with_interval(logged(record(model, "autoattack-rand"))),
-            "audit": with_interval(accuracy(record(model, "audit"), "robust")),
+            "audit": with_interval(record(model, "audit").headline.robust),
             "the paper's clean / robust": paper,
         }
         for model, (title, paper) in MODELS.items()
@@ -82,7 +79,7 @@ def training() -> list[Row]:
         {
             "model": title,
             **cost(runs[model]),
-            "clean": with_interval(accuracy(runs[model], "clean")),
+            "clean": with_interval(runs[model].headline.clean),
             "gradient agreement": agreement(runs[model]),
             "the paper's clean / robust": paper,
         }
@@ -95,10 +92,10 @@ def protocol() -> list[Row]:
     return [
         {
             "model": title,
-            "images": run["data"]["images"],
-            "clean": plain(accuracy(run, "clean")),
+            "images": run.data.images,
+            "clean": plain(run.headline.clean),
             "as logged": with_interval(logged(run)),
-            "its images re-scored": with_interval(run["attacks"][0]["accuracy"]),
+            "its images re-scored": with_interval(run.attacks[0].accuracy),
         }
         for title, run in runs.items()
     ]
@@ -109,20 +106,20 @@ def audit() -> list[Row]:
     return [
         {
             "model": title,
-            "images": run["data"]["images"],
-            "clean": plain(accuracy(run, "clean")),
-            "after its first stage, PGD": plain(run["attacks"][0]["accuracy"]),
-            "audit": with_interval(accuracy(run, "robust")),
-            "masking warnings": len(run["warnings"]),
+            "images": run.data.images,
+            "clean": plain(run.headline.clean),
+            "after its first stage, PGD": plain(run.attacks[0].accuracy),
+            "audit": with_interval(run.headline.robust),
+            "masking warnings": len(run.warnings),
         }
         for title, run in runs.items()
     ]
 
 
 def noise() -> list[Row]:
-    curves = {title: record(model, "noise")["curves"]["noise"] for model, (title, _) in MODELS.items()}
+    curves = {title: record(model, "noise").curves["noise"] for model, (title, _) in MODELS.items()}
     return [
-        {"model": title} | {f"{point['at']:g}": plain(point["accuracy"]) for point in curve}
+        {"model": title} | {f"{point.at:g}": plain(point.accuracy) for point in curve}
         for title, curve in curves.items()
     ]
 
@@ -130,7 +127,7 @@ def noise() -> list[Row]:
 def recipes() -> list[Row]:
     runs = {title: record(model, "clean") for model, title in RECIPES.items()}
     return [
-        {"recipe": title, **cost(run), "test accuracy": plain(accuracy(run, "clean")), "agreement": agreement(run)}
+        {"recipe": title, **cost(run), "test accuracy": plain(run.headline.clean), "agreement": agreement(run)}
         for title, run in runs.items()
     ]
 

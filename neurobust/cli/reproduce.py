@@ -8,6 +8,7 @@ from pathlib import Path
 from neurobust.cli.steps import Step
 from neurobust.errors import InputError
 from neurobust.report import Comparison, Report, tables
+from neurobust.report.comparison import figures_of
 from neurobust.runtime.settings import at_least, one_of
 from neurobust.storage.files import new_folder
 from opl.paper import TABLES, Figure, Model
@@ -57,15 +58,15 @@ def _words(name: str, text: str) -> list[str]:
 
 
 def _row(figure: Figure, reports: Sequence[Report], changes: str) -> tables.Row:
-    measured = [each[figure.name] for report in reports if figure.name in (each := tables.figures_of(report.record))]
+    measured = [each[figure.name] for report in reports if figure.name in (each := figures_of(report.typed))]
     return {
         "model": figure.model.name,
         "evaluation": figure.evaluation.name,
         "figure": figure.name,
         "paper": figure.paper,
-        "ours %": tables.spread(measured) if measured else None,
+        "ours %": tables.spread(measured),
         "runs": len(measured),
-        "images": reports[0].record["data"]["images"] if reports else None,
+        "images": reports[0].typed.data.images if reports else None,
         "warnings": sum(len(report.warnings) for report in reports) if reports else None,
         "settings": changes or None,
     }
@@ -91,7 +92,7 @@ def reproduce(
     for figure, steps in validations.items():
         for step in steps:
             if step not in reports and (report := step.report):
-                report.record["name"], reports[step] = figure.model.name, report
+                report.typed.name, reports[step] = figure.model.name, report
         rows.append(_row(figure, [reports[step] for step in steps if step in reports], changed))
     rows = tables.without_empty_columns(rows)
     print(f"\n{tables.as_text(rows)}")

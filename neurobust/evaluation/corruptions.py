@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from neurobust.attacks import Attack, Threat, losses
 from neurobust.evaluation import statistics
 from neurobust.inspection.context import Array, Context, attacking
+from neurobust.report.record import Corruption
 from neurobust.runtime.devices import exact_float32
 
 
@@ -16,10 +17,12 @@ def corruption_accuracy(
     model: nn.Module, parts: Iterable[tuple[str, int, Array, Array]], seed: int = 0, distributed: bool = False
 ) -> list[dict[str, Any]]:
     """One row for each (kind, severity, images, labels), from one draw an image. Assign it to `report.corruptions`."""
-    return [
-        {"kind": kind, "severity": severity, **_accuracy(model, images, labels, seed, distributed)}
-        for kind, severity, images, labels in parts
-    ]
+    rows = []
+    for kind, severity, images, labels in parts:
+        with attacking(model, images, labels, Threat.parse("linf", 0), seed, distributed=distributed) as context:
+            accuracy = statistics.estimate(right_after(context, None, "corrupted"))
+        rows.append(Corruption(kind=kind, severity=severity, images=len(labels), accuracy=accuracy).model_dump())
+    return rows
 
 
 def right_after(context: Context, change: Attack | None, name: str) -> Tensor:
@@ -32,9 +35,3 @@ def right_after(context: Context, change: Attack | None, name: str) -> Tensor:
             return (losses.predictions(context.target.logits(images))[0] == labels).cpu()
 
     return torch.cat(context.work.map(name, right, context.batches(torch.arange(len(context.labels)))))
-
-
-def _accuracy(model: nn.Module, images: Array, labels: Array, seed: int, distributed: bool) -> dict[str, Any]:
-    with attacking(model, images, labels, Threat.parse("linf", 0), seed, distributed=distributed) as context:
-        correct = right_after(context, None, "corrupted")
-    return {"images": len(correct), "accuracy": statistics.estimate(correct)}

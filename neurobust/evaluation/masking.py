@@ -66,7 +66,7 @@ def _of_gradient(probe: Probe) -> Iterator[str]:
 
 def _of_results(state: WorstCase, probe: Probe, audited: bool) -> Iterator[str]:
     if pair := outdone(state):
-        white, other = (f"{outcome.stage.name} leaves {outcome.row['accuracy']['value']:.1%}" for outcome in pair)
+        white, other = (f"{outcome.stage.name} leaves {outcome.row.accuracy.value:.1%}" for outcome in pair)
         yield (
             f"Gradient masking: {other} without the model's gradient, while with it {white}. "
             "An attacker who knows less should not do better."

@@ -1,50 +1,23 @@
 """`evaluate`: the one path by which every robustness figure is made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from neurobust.attacks import Attack, Threat
-from neurobust.errors import InputError
 from neurobust.evaluation import identity, masking, summary, sweeps
 from neurobust.evaluation.probe import run_probe
 from neurobust.evaluation.suites import suite_for
+from neurobust.evaluation.summary import Subject
 from neurobust.evaluation.worst_case import WorstCase
 from neurobust.inspection.context import Array, attacking
-from neurobust.report import FORMAT_VERSION, Report
-from neurobust.runtime.settings import arguments_of, at_least, describe
+from neurobust.report import Report
+from neurobust.runtime.settings import at_least
 from neurobust.storage.jobs import SavedJobs
 from neurobust.threats import Norm
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What a report says about the model and the images.
-
-    Attributes:
-        name: The model's name. `neurobust report` averages runs that share it and all their settings, as seeds.
-        data: The name of the data set.
-        split: The part of it that the images come from.
-        class_names: One for each logit.
-        checkpoint: Where the weights came from.
-        training: How they were trained, apart from the seed.
-        training_seed: That seed.
-        training_cost: The `images`, `seconds` and `cpu_seconds` of that training, and those of its `sources`.
-    """
-
-    name: str | None = None
-    data: str = "unnamed"
-    split: str = "as given"
-    class_names: Sequence[str] | None = None
-    checkpoint: str | None = None
-    training: Mapping[str, Any] | None = None
-    training_seed: int | None = None
-    training_cost: Mapping[str, Any] | None = None
 
 
 def evaluate(
@@ -98,9 +71,7 @@ def evaluate(
     at_least(0.001, effort=effort)
     with attacking(model, images, labels, threat, seed, unlabelled, batch_size, distributed, progress) as context:
         target, work = context.target, context.work
-        names = [str(name) for name in subject.class_names or range(target.num_classes)]
-        if len(names) != target.num_classes:
-            raise InputError(f"There are {len(names)} class names, but the model has {target.num_classes} classes.")
+        subject.names_of(target.num_classes)  # refuses the wrong number before any work
         settings = {"threat": threat, "attacks": attacks, "effort": effort, "draws": draws}
         if resume_dir is not None:
             inputs = (target.model, identity.behaviour(context), context.images, context.labels, context.pool)
@@ -130,50 +101,4 @@ def evaluate(
         if saved and work.rank == 0:
             saved.delete()
 
-        # With no name and no training record, nothing says that other weights are the same model at another seed.
-        family = [subject.name, subject.training] if subject.name or subject.training else target.model
-        record = {
-            "format_version": FORMAT_VERSION,
-            "neurobust_version": version("neurobust"),
-            "name": subject.name or _name_of(model),
-            "group": identity.digest(family, _name_of(model), describe(settings), context.images, context.labels),
-            "model": {
-                "settings": describe(model),
-                "checkpoint": subject.checkpoint,
-                "training_seed": subject.training_seed,
-                "training_cost": subject.training_cost,
-                "weights": identity.digest(target.model),
-                "weights_in_use": _weights_in_use(model),
-                "random": target.random,
-                "averaged_draws": max(arguments_of(part).get("draws", 1) for part in model.modules()),
-            },
-            "data": {"name": subject.data, "split": subject.split, "images": len(context.labels)},
-            "class_names": names,
-            "threat": {"norm": threat.norm.name, "eps": threat.eps, "text": str(threat)},
-            "suite": attacks if isinstance(attacks, str) else "custom",
-            "effort": effort,
-            "seed": seed,
-            "draws": target.draws(draws),
-            "unlabelled": 0 if context.pool is None else len(context.pool),
-            "warnings": warnings,
-            "accuracy": summary.accuracies(state),
-            "attacks": [outcome.row for outcome in state.outcomes],
-            "probe": asdict(probe),
-            "cost": {name: work.spent[name] for name in ("forward", "backward", "seconds")},
-            "curves": curves,
-            "corruptions": [],
-            "per_class": summary.per_class(state, names),
-            "gallery": summary.gallery(state, names),
-        }
-        return Report(record, state.images, context.labels)
-
-
-def _weights_in_use(model: nn.Module) -> str | None:
-    """What a model that holds several sets of weights says of the one it classifies with."""
-    return next(filter(None, (getattr(part, "weights_in_use", None) for part in model.modules())), None)
-
-
-def _name_of(model: nn.Module) -> str:
-    """The method and its networks, such as `PCnetPurifier (PCnet, CNN)`."""
-    parts = [type(part).__name__ for part in arguments_of(model).values() if isinstance(part, nn.Module)]
-    return type(model).__name__ + (f" ({', '.join(parts)})" if parts else "")
+        return summary.report_of(state, probe, model, subject, attacks, effort, curves, warnings)

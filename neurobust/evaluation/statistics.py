@@ -5,15 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+from neurobust.report.record import Estimate
+
 _Z = 1.959964
 
 
-def estimate(correct: Tensor) -> dict[str, float]:
+def estimate(correct: Tensor) -> Estimate:
     """The mean of one value in [0, 1] an image, with Wilson's interval, which errs wide where values are fractions."""
     count, mean = len(correct), correct.double().mean().item()
     centre = (mean + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
     half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
-    return {"value": mean, "low": min(max(centre - half, 0), mean), "high": max(min(centre + half, 1), mean)}
+    return Estimate(value=mean, low=min(max(centre - half, 0), mean), high=max(min(centre + half, 1), mean))
 
 
 def expected(predictions: Tensor, labels: Tensor) -> Tensor:
@@ -36,4 +38,4 @@ def worst_of_n(predictions: Tensor, labels: Tensor) -> Tensor:
 
 def clearly_below(lower: Tensor, higher: Tensor) -> bool:
     """Whether one accuracy lies under the whole interval of another."""
-    return lower.double().mean().item() < estimate(higher)["low"]
+    return lower.double().mean().item() < estimate(higher).low

@@ -1,54 +1,143 @@
-"""Turns the state of a finished evaluation into the sections of its record."""
+"""Turns the state of a finished evaluation into its report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
-from neurobust.evaluation import statistics
+from neurobust.attacks import Attack
+from neurobust.errors import InputError
+from neurobust.evaluation import identity, statistics
+from neurobust.evaluation.probe import Probe
 from neurobust.evaluation.worst_case import WorstCase
-from neurobust.report.gallery import as_png
+from neurobust.report import Report, record
+from neurobust.report.charts import as_png
+from neurobust.runtime.settings import arguments_of, describe
 
 _GALLERY_SIZE = 10
 _RULES = {"expected": statistics.expected, "majority": statistics.majority, "worst_of_n": statistics.worst_of_n}
 
 
-def accuracies(state: WorstCase) -> dict[str, Any]:
-    """Clean and robust accuracy under each decision rule. A deterministic model has only one."""
+@dataclass(frozen=True)
+class Subject:
+    """What a report says about the model and the images.
+
+    Attributes:
+        name: The model's name. `neurobust report` averages runs that share it and all their settings, as seeds.
+        data: The name of the data set.
+        split: The part of it that the images come from.
+        class_names: One for each logit.
+        checkpoint: Where the weights came from.
+        training: How they were trained, apart from the seed.
+        training_seed: That seed.
+        training_cost: The `images`, `seconds` and `cpu_seconds` of that training, and those of its `sources`.
+    """
+
+    name: str | None = None
+    data: str = "unnamed"
+    split: str = "as given"
+    class_names: Sequence[str] | None = None
+    checkpoint: str | None = None
+    training: Mapping[str, Any] | None = None
+    training_seed: int | None = None
+    training_cost: Mapping[str, Any] | None = None
+
+    def names_of(self, classes: int) -> list[str]:
+        """The name of each of a model's classes."""
+        names = [str(name) for name in self.class_names or range(classes)]
+        if len(names) != classes:
+            raise InputError(f"There are {len(names)} class names, but the model has {classes} classes.")
+        return names
+
+
+def report_of(
+    state: WorstCase,
+    probe: Probe,
+    model: nn.Module,
+    subject: Subject,
+    attacks: str | Mapping[str, Attack],
+    effort: float,
+    curves: dict[str, list[record.Point]],
+    warnings: list[str],
+) -> Report:
+    """Call it while the model is still lent. `model`, `subject`, `attacks` and `effort` are as given to `evaluate`."""
+    context, target, threat = state.context, state.context.target, state.context.threat
+    names = subject.names_of(target.num_classes)
+    settings = describe({"threat": threat, "attacks": attacks, "effort": effort, "draws": state.draws})
+    # With no name and no training record, nothing says that other weights are the same model at another seed.
+    family = [subject.name, subject.training] if subject.name or subject.training else target.model
+    typed = record.Evaluation(
+        name=str(subject.name or _name_of(model)),
+        group=identity.digest(family, _name_of(model), settings, context.images, context.labels),
+        model=record.Model(
+            settings=describe(model),
+            checkpoint=describe(subject.checkpoint),
+            training_seed=subject.training_seed,
+            training_cost=describe(subject.training_cost),
+            weights=identity.digest(target.model),
+            weights_in_use=_weights_in_use(model),
+            random=target.random,
+            averaged_draws=max(arguments_of(part).get("draws", 1) for part in model.modules()),
+        ),
+        data=record.Data(name=subject.data, split=subject.split, images=len(context.labels)),
+        class_names=names,
+        threat=record.Budget(norm=threat.norm.name, eps=threat.eps, text=str(threat)),
+        suite=attacks if isinstance(attacks, str) else "custom",
+        effort=effort,
+        seed=context.work.seed,
+        draws=target.draws(state.draws),
+        unlabelled=0 if context.pool is None else len(context.pool),
+        warnings=warnings,
+        accuracy=dict(_accuracies(state)),
+        attacks=[outcome.row for outcome in state.outcomes],
+        probe=asdict(probe),
+        cost=record.Cost(**{name: context.work.spent[name] for name in record.Cost.model_fields}),
+        curves=curves,
+        per_class=list(_per_class(state, names)),
+        gallery=list(_gallery(state, names)),
+    )
+    return Report(typed, state.images, context.labels)
+
+
+def _weights_in_use(model: nn.Module) -> str | None:
+    """What a model that holds several sets of weights says of the one it classifies with."""
+    return next(filter(None, (getattr(part, "weights_in_use", None) for part in model.modules())), None)
+
+
+def _name_of(model: nn.Module) -> str:
+    """The method and its networks, such as `PCnetPurifier (PCnet, CNN)`."""
+    parts = [type(part).__name__ for part in arguments_of(model).values() if isinstance(part, nn.Module)]
+    return type(model).__name__ + (f" ({', '.join(parts)})" if parts else "")
+
+
+def _accuracies(state: WorstCase) -> Iterator[tuple[str, record.Accuracies]]:
+    """Under each decision rule. A deterministic model has only one."""
+    for name, rule in _RULES.items():
+        if state.context.target.random or name == "expected":
+            clean, robust = (rule(each, state.context.labels) for each in (state.clean_predictions, state.predictions))
+            yield name, record.Accuracies(clean=statistics.estimate(clean), robust=statistics.estimate(robust))
+
+
+def _per_class(state: WorstCase, names: Sequence[str]) -> Iterator[record.ClassResult]:
     labels = state.context.labels
-    return {
-        name: {
-            "clean": statistics.estimate(rule(state.clean_predictions, labels)),
-            "robust": statistics.estimate(rule(state.predictions, labels)),
-        }
-        for name, rule in _RULES.items()
-        if state.context.target.random or name == "expected"
-    }
+    counts, right = labels.bincount(), statistics.expected(state.clean_predictions, labels)
+    clean, robust = ((labels.bincount(each) / counts).tolist() for each in (right, state.correct))
+    for k in labels.unique().tolist():
+        yield record.ClassResult(name=names[k], images=int(counts[k]), clean=clean[k], robust=robust[k])
 
 
-def per_class(state: WorstCase, names: Sequence[str]) -> list[dict[str, Any]]:
-    labels = state.context.labels
-    counts = labels.bincount()
-    clean = labels.bincount(statistics.expected(state.clean_predictions, labels)) / counts
-    robust = labels.bincount(state.correct) / counts
-    return [
-        {"name": names[k], "images": int(counts[k]), "clean": float(clean[k]), "robust": float(robust[k])}
-        for k in labels.unique().tolist()
-    ]
-
-
-def gallery(state: WorstCase, names: Sequence[str]) -> list[dict[str, Any]]:
+def _gallery(state: WorstCase, names: Sequence[str]) -> Iterator[record.Example]:
     """The first images that the attacks turned from right to wrong, then the first others."""
     labels = state.context.labels
     before, after = state.clean_predictions.mode(1).values, state.predictions.mode(1).values
     turned = (before == labels) & (after != labels)
-    entries = []
     for index in torch.argsort(~turned, stable=True)[: _GALLERY_SIZE if state.outcomes else 0].tolist():
         clean, attacked = state.context.images[index], state.images[index]
         difference = 0.5 + (attacked - clean) / (2 * (attacked - clean).abs().max().clamp_min(1e-12))
         classes = {"label": labels, "clean_class": before, "attacked_class": after}
-        entries.append(
-            {"index": index, "clean": as_png(clean), "attacked": as_png(attacked), "difference": as_png(difference)}
-            | {key: names[int(each[index])] if each[index] >= 0 else "NaN" for key, each in classes.items()}
+        seen = {key: names[int(each[index])] if each[index] >= 0 else "NaN" for key, each in classes.items()}
+        yield record.Example(
+            index=index, clean=as_png(clean), attacked=as_png(attacked), difference=as_png(difference), **seen
         )
-    return entries

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +10,12 @@ from neurobust.attacks import BIM, PGD, GaussianNoise, Threat
 from neurobust.evaluation.corruptions import right_after
 from neurobust.evaluation.statistics import estimate
 from neurobust.evaluation.worst_case import Stage, WorstCase
+from neurobust.report.record import Point
 
 _NOISE_DRAWS = 3
 
 
-def over_eps(state: WorstCase, budgets: Sequence[float], run: Callable[[WorstCase], None]) -> list[dict[str, Any]]:
+def over_eps(state: WorstCase, budgets: Sequence[float], run: Callable[[WorstCase], None]) -> list[Point]:
     """The whole suite at each budget. A larger budget starts from what the smaller ones found."""
     points, earlier = [], state.restarted(0)
     for eps in sorted({*budgets, state.context.threat.eps}) if budgets else []:
@@ -27,11 +27,11 @@ def over_eps(state: WorstCase, budgets: Sequence[float], run: Callable[[WorstCas
             current.absorb(earlier)
             run(current)
             earlier = current
-        points.append({"at": eps, "accuracy": estimate(earlier.correct)})
+        points.append(Point(at=eps, accuracy=estimate(earlier.correct)))
     return points
 
 
-def over_steps(state: WorstCase, counts: Sequence[int]) -> list[dict[str, Any]]:
+def over_steps(state: WorstCase, counts: Sequence[int]) -> list[Point]:
     """The evaluation's first PGD or BIM, or a default PGD, alone at each number of steps."""
     attack = next((o.stage.attack for o in state.outcomes if isinstance(o.stage.attack, PGD | BIM)), PGD())
     points = []
@@ -39,11 +39,11 @@ def over_steps(state: WorstCase, counts: Sequence[int]) -> list[dict[str, Any]]:
         alone = state.restarted(state.context.threat.eps)
         alone.try_attack(Stage(f"{steps} steps", replace(attack, steps=steps)))
         state.absorb(alone)
-        points.append({"at": steps, "accuracy": estimate(alone.correct)})
+        points.append(Point(at=steps, accuracy=estimate(alone.correct)))
     return points
 
 
-def over_noise(state: WorstCase, deviations: Sequence[float]) -> list[dict[str, Any]]:
+def over_noise(state: WorstCase, deviations: Sequence[float]) -> list[Point]:
     """Accuracy under Gaussian noise cut to [0, 1], over three draws of it. No budget applies, and no worst case."""
     unbounded = replace(state.context, threat=Threat.parse("linf", 1))
 
@@ -51,4 +51,4 @@ def over_noise(state: WorstCase, deviations: Sequence[float]) -> list[dict[str, 
         draws = [right_after(unbounded, GaussianNoise(deviation), f"noise {n + 1}") for n in range(_NOISE_DRAWS)]
         return torch.stack(draws).double().mean(0)
 
-    return [{"at": deviation, "accuracy": estimate(right(deviation))} for deviation in sorted(set(deviations))]
+    return [Point(at=deviation, accuracy=estimate(right(deviation))) for deviation in sorted(set(deviations))]

@@ -4,7 +4,6 @@ import copy
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from neurobust.attacks import Attack, losses
 from neurobust.errors import InputError
 from neurobust.evaluation import statistics
 from neurobust.inspection.context import Context
+from neurobust.report.record import AttackResult
 from neurobust.runtime.devices import exact_float32
 from neurobust.runtime.seeds import derive_seed, seeded
 from neurobust.runtime.settings import describe
@@ -37,7 +37,7 @@ class Outcome:
     stage: Stage
     correct: Tensor
     margins: Tensor
-    row: dict[str, Any]
+    row: AttackResult
 
 
 class WorstCase:
@@ -105,15 +105,15 @@ class WorstCase:
                 tie_bias = _STANDARD_ERROR if stage.indices is None and not self.outcomes else 0.0
                 self._keep_worse(batch, images, margins, predictions, tie_bias)
         spent = context.work.spent - before
-        row = {
-            "name": stage.name,
-            "access": stage.attack.access,
-            "settings": describe(stage.attack),
-            "images": len(indices),
-            "accuracy": statistics.estimate(correct if stage.indices is None else self.correct),
-            "logged_accuracy": torch.cat(claims).double().mean().item() if claims else None,
+        row = AttackResult(
+            name=stage.name,
+            access=stage.attack.access,
+            settings=describe(stage.attack),
+            images=len(indices),
+            accuracy=statistics.estimate(correct if stage.indices is None else self.correct),
+            logged_accuracy=torch.cat(claims).double().mean().item() if claims else None,
             **{name: spent[name] for name in ("forward", "backward", "seconds")},
-        }
+        )
         outcome = Outcome(stage, correct, own_margins, row)
         self.outcomes += [outcome] if keep else []
         return outcome

@@ -2,6 +2,6 @@
 
 from neurobust.report.comparison import Comparison
 from neurobust.report.inline import ImageRows
-from neurobust.report.record import FORMAT_VERSION, Report
+from neurobust.report.result import Report
 
-__all__ = ["FORMAT_VERSION", "Comparison", "ImageRows", "Report"]
+__all__ = ["Comparison", "ImageRows", "Report"]

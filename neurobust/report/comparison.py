@@ -1,33 +1,35 @@
 """Many runs in one table, with mean and deviation over seeds."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
+from statistics import fmean
+
+from markupsafe import Markup
 
 from neurobust.errors import InputError
-from neurobust.report import page, tables
-from neurobust.report.grouping import grouped
-from neurobust.report.inline import framed
-from neurobust.report.record import Report
-from neurobust.storage.files import replacing
+from neurobust.report import sections, tables
+from neurobust.report.charts import Chart
+from neurobust.report.page import Page, Section
+from neurobust.report.record import Evaluation, corruption_mean
+from neurobust.report.result import Report
+from neurobust.report.tables import Row, spread
 
 
-class Comparison:
-    """Reports side by side. Those that differ only in their seeds share a row."""
+class Comparison(Page):
+    """Reports side by side. Those that differ only in their seeds share a row.
+
+    `save` writes `report.html`, and `table` and `details` as Markdown, CSV and LaTeX.
+    """
 
     def __init__(self, reports: Sequence[Report]) -> None:
-        groups = grouped([report.record for report in reports])
-        self.records = [record for runs in groups for record in runs]
-        self.rows = tables.comparison(groups)
+        groups = _grouped([report.typed for report in reports])
         # Rows that would look alike differ in some setting, so number them as their sections on the page are.
-        names = [row["model"] for row in self.rows]
-        for number, row in enumerate(self.rows, 1):
-            if names.count(row["model"]) > 1:
-                row["model"] = f"{row['model']} [{number}]"
-        titles = [str(row["model"]) for row in self.rows]
-        self.titles = [title for title, runs in zip(titles, groups, strict=True) for _ in runs]
-        self.details = tables.details(groups, titles)
-        curves = zip(titles, map(tables.mean_noise, groups), strict=True)
-        self.noise = {title: curve for title, curve in curves if curve}
+        names = [runs[0].name for runs in groups]
+        titles = [name if names.count(name) == 1 else f"{name} [{number}]" for number, name in enumerate(names, 1)]
+        self.groups = list(zip(titles, groups, strict=True))
+        self.rows = tables.without_empty_columns([_row(*group) for group in self.groups])
+        self.details = [row for group in self.groups for row in _details(*group)]
 
     @classmethod
     def find(cls, paths: Iterable[str | Path]) -> "Comparison":
@@ -43,17 +45,91 @@ class Comparison:
     def __repr__(self) -> str:
         return tables.as_text(self.rows)
 
-    def _repr_html_(self) -> str:
-        return framed(self._page())
+    def sections(self) -> Iterator[Section]:
+        every = list(enumerate((title, run) for title, runs in self.groups for run in runs))
+        links = [Markup('<a href="#run-{}">{}</a>').format(k, title) for k, (title, run) in every if run.warnings]
+        warning = "Read the masking warnings before trusting the figures for: " + Markup(", ").join(links) + "."
+        lead = (
+            "Robust accuracy is each image's worst case over the attacks run, and is an upper bound. "
+            "± is the standard deviation over runs that differ only in their seeds."
+        )
+        yield Section("Robustness compared", lead, warnings=[warning] if links else [], table=self.rows, level=1)
+        if curves := [(title, _mean_noise(runs)) for title, runs in self.groups if runs[0].curves["noise"]]:
+            chart = Chart("Accuracy", "standard deviation of the noise", curves, limits=(None, None))
+            yield Section("Accuracy under Gaussian noise", charts=[chart])
+        yield Section("", folded="By attack, point of a curve and corruption", table=self.details)
+        for k, (title, run) in every:
+            first, *rest = sections.of(run)
+            yield from [replace(first, title=title, anchor=f"run-{k}"), *rest]
 
-    def _page(self) -> str:
-        return page.render(self.records, self.rows, self.titles, self.details, self.noise)
-
-    def save(self, folder: str | Path) -> Path:
-        """Writes `report.html`, and `table` and `details` as Markdown, CSV and LaTeX. Returns the path of the page."""
-        folder = Path(folder).expanduser()
+    def _save_data(self, folder: Path) -> None:
         tables.save(self.rows, folder / "table")
         tables.save(self.details, folder / "details")
-        with replacing(folder / "report.html") as file:
-            file.write(self._page().encode())
-        return folder / "report.html"
+
+
+def _grouped(records: Sequence[Evaluation]) -> list[list[Evaluation]]:
+    """Repeats of one evaluation count once, and two checkpoints of one training run never share a group."""
+    experiments: dict[str, dict[tuple[str, int], Evaluation]] = {}
+    for run in records:
+        corruptions = [(row.kind, row.severity, row.images) for row in run.corruptions]
+        points = [(name, point.at) for name, curve in run.curves.items() for point in curve]
+        key = f"{run.group}{corruptions}{points}{run.model.weights_in_use}"
+        experiments.setdefault(key, {}).setdefault((run.model.weights, run.seed), run)
+    groups: dict[tuple[str, int], list[Evaluation]] = {}
+    for experiment, runs in experiments.items():
+        met: dict[int, list[str]] = {}  # the weights seen under each training seed
+        # By file name, so that each seed's best.ckpt meets the others' best.ckpt.
+        for run in sorted(runs.values(), key=lambda run: PurePath(run.model.checkpoint or "").name):
+            seed, weights = run.model.training_seed, run.model.weights
+            siblings = [] if seed is None else met.setdefault(seed, [])
+            siblings += [] if weights in siblings else [weights]
+            groups.setdefault((experiment, siblings.index(weights)), []).append(run)
+    return list(groups.values())
+
+
+def _row(title: str, runs: Sequence[Evaluation]) -> Row:
+    """A figure that was not measured is None."""
+    first = runs[0]
+    attacked = bool(first.attacks) or first.suite != "custom"
+    return {
+        "model": title,
+        "weights": first.model.weights_in_use,
+        "draws averaged": first.model.averaged_draws if first.model.averaged_draws > 1 else None,
+        "data": f"{first.data.name}, {first.data.split}",
+        "images": first.data.images,
+        "threat": first.threat.text if attacked else None,
+        "attacks": first.suite if attacked else None,
+        "runs": len(runs),
+        "clean %": spread(run.headline.clean.value for run in runs),
+        "robust %": spread(run.headline.robust.value for run in runs if attacked),
+        "as logged %": spread(run.logged_accuracy for run in runs),
+        "corrupted %": spread(corruption_mean(run.corruptions) for run in runs if run.corruptions),
+        "warnings": sum(len(run.warnings) for run in runs),
+    }
+
+
+def figures_of(run: Evaluation) -> dict[str, float]:
+    """Every accuracy of an evaluation, by a name that is the same in its repeats."""
+    figures = {"clean": run.headline.clean.value}
+    for attack in run.attacks if run.suite != "audit" else ():  # the audit's stages vary from run to run
+        name = attack.name + (" (the attack)" if attack.name in ("clean", "worst case") else "")
+        figures[name] = attack.accuracy.value
+        if attack.logged_accuracy is not None:
+            figures[f"{name}, as logged"] = attack.logged_accuracy
+    if run.attacks:
+        figures["worst case"] = run.headline.robust.value
+    figures |= {f"{name} {point.at:.4g}": point.accuracy.value for name, curve in run.curves.items() for point in curve}
+    figures |= {row.kind: corruption_mean(run.corruptions, row.kind) for row in run.corruptions}
+    return figures | ({"mean over corruptions": corruption_mean(run.corruptions)} if run.corruptions else {})
+
+
+def _details(title: str, runs: Sequence[Evaluation]) -> Iterator[Row]:
+    each = [figures_of(run) for run in runs]
+    for name in each[0]:
+        values = [figures[name] for figures in each if name in figures]
+        yield {"model": title, "figure": name, "runs": len(values), "accuracy %": spread(values)}
+
+
+def _mean_noise(runs: Sequence[Evaluation]) -> list[tuple[float, float]]:
+    levels = zip(*(run.curves["noise"] for run in runs), strict=True)
+    return [(points[0].at, fmean(point.accuracy.value for point in points)) for points in levels]

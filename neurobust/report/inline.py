@@ -1,22 +1,14 @@
-"""Pages and images in a notebook's output."""
+"""Images in a notebook's output."""
 
 from collections.abc import Callable, Mapping, Sequence
-from html import escape
 
 import torch
 from torch import Tensor
 
 from neurobust.data.images import as_float
 from neurobust.errors import InputError
-from neurobust.report import page
-from neurobust.report.gallery import as_png
-
-
-def framed(text: str) -> str:
-    """A whole page in a frame, so that its style and the notebook's stay apart, and no `$` is read as maths."""
-    text = text.replace("<head>", '<head><base href="about:srcdoc">', 1)  # or its links would lead to the notebook
-    style = "width: 100%; height: 40rem; border: 0; resize: vertical"
-    return f'<iframe sandbox title="report" style="{style}" srcdoc="{escape(text)}"></iframe>'
+from neurobust.report.charts import as_png
+from neurobust.report.page import TEMPLATES
 
 
 class ImageRows:
@@ -48,4 +40,4 @@ class ImageRows:
             self.rows[title] = list(zip(map(as_png, images.clamp(0, 1).cpu()), captions, strict=True))
 
     def _repr_html_(self) -> str:
-        return page.fill("neurobust.report", "rows.html", rows=self.rows)
+        return TEMPLATES.get_template("rows.html").render(rows=self.rows).encode(errors="replace").decode()

@@ -1,98 +1,165 @@
-"""The result of one evaluation."""
+"""What `report.json` holds. Accuracies are fractions."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from importlib.metadata import version
+from statistics import fmean
+from typing import Annotated, Any
 
-import numpy as np
-from torch import Tensor
+from pydantic import BaseModel, Field, FiniteFloat
 
-from neurobust.report import page, tables
-from neurobust.report.grouping import grouped
-from neurobust.report.inline import framed
-from neurobust.report.reading import read_record
-from neurobust.storage.files import replacing
-
-FORMAT_VERSION = 1
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-@dataclass(repr=False, eq=False)
-class Report:
-    """An evaluation's figures, as fractions.
+class Record(BaseModel, extra="allow", populate_by_name=True, validate_assignment=True):
+    """Data that is checked when it is made, changed or read. Fields that a user added to a file are kept."""
 
-    Attributes:
-        record: Everything in `report.json`. Pages and tables are made from it alone.
-        adversarial: Each image's worst case, on the CPU: the images behind `robust_accuracy`.
-        labels: Their true classes.
-    """
 
-    record: dict[str, Any]
-    adversarial: Tensor | None = None
-    labels: Tensor | None = None
+class Estimate(Record):
+    """An accuracy with its 95% interval."""
+
+    value: Fraction
+    low: Fraction
+    high: Fraction
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({100 * self.low:.1f} to {100 * self.high:.1f})"
+
+
+class Data(Record):
+    name: str
+    split: str
+    images: int
+
+
+class FileRecord(Record):
+    """The whole of a file. The default that a subclass gives `format_version` is the newest that it reads."""
+
+    format_version: int
+    neurobust_version: str = version("neurobust")
+    data: Data
+
+    @staticmethod
+    def upgrade(stored: dict[str, Any]) -> None:
+        """Brings the contents of a file from any earlier release to the present form, in place."""
+
+
+class TrainingCost(Record):
+    images: int | None = None
+    seconds: float | None = None
+    cpu_seconds: float | None = None
+    sources: dict[str, "TrainingCost | None"] = {}
+
+
+class Model(Record):
+    settings: dict[str, Any]
+    checkpoint: str | None
+    training_seed: int | None
+    training_cost: TrainingCost | None
+    weights: str
+    weights_in_use: str | None
+    random: bool
+    averaged_draws: int
+
+
+class Budget(Record):
+    norm: str
+    eps: float
+    text: str
+
+
+class Accuracies(Record):
+    clean: Estimate
+    robust: Estimate
+
+
+class Cost(Record):
+    """Passes of one image through the model, and their time."""
+
+    forward: int
+    backward: int
+    seconds: float
+
+
+class AttackResult(Cost):
+    name: str
+    access: str
+    settings: dict[str, Any]
+    images: int
+    accuracy: Estimate
+    logged_accuracy: Fraction | None  # what another library claimed for its own attack
+
+
+class Point(Record):
+    at: FiniteFloat
+    accuracy: Estimate
+
+
+class Corruption(Record):
+    kind: str
+    severity: int
+    images: int
+    accuracy: Estimate
+
+
+class ClassResult(Record):
+    name: str
+    images: int
+    clean: Fraction
+    robust: Fraction
+
+
+class Example(Record):
+    """One image before and after attack, as base64 PNGs, with the names of its classes."""
+
+    index: int
+    clean: str
+    attacked: str
+    difference: str
+    label: str
+    clean_class: str
+    attacked_class: str
+
+
+class Evaluation(FileRecord):
+    """One model under one threat."""
+
+    format_version: int = 1
+    name: str
+    group: str  # the same for runs that differ only in their seeds
+    model: Model
+    class_names: list[str]
+    threat: Budget
+    suite: str
+    effort: float
+    seed: int
+    draws: int
+    unlabelled: int
+    warnings: list[str]
+    accuracy: dict[str, Accuracies]  # by decision rule
+    attacks: list[AttackResult]
+    probe: dict[str, float]
+    cost: Cost
+    curves: dict[str, list[Point]]  # by what is swept
+    corruptions: list[Corruption] = []
+    per_class: list[ClassResult]
+    gallery: list[Example]
+
+    @staticmethod
+    def upgrade(stored: dict[str, Any]) -> None:
+        stored["model"] = {"training_cost": None, "weights_in_use": None} | stored["model"]
+        stored["curves"].setdefault("noise", [])
 
     @property
-    def clean_accuracy(self) -> float:
+    def headline(self) -> Accuracies:
         """For a random model, the expected accuracy of one draw."""
-        return self.record["accuracy"]["expected"]["clean"]["value"]
+        return self.accuracy["expected"]
 
     @property
-    def robust_accuracy(self) -> float:
-        """The same on each image's worst case over all attacks. It is an upper bound."""
-        return self.record["accuracy"]["expected"]["robust"]["value"]
+    def logged_accuracy(self) -> float | None:
+        """The lowest figure that another library claimed for its own attack."""
+        return min((row.logged_accuracy for row in self.attacks if row.logged_accuracy is not None), default=None)
 
-    @property
-    def gradient_agreement(self) -> float:
-        """The median cosine between two estimates of the gradient at one image. Near 0, the gradient is noise."""
-        return self.record["probe"]["agreement"]
 
-    @property
-    def warnings(self) -> list[str]:
-        """Signs of gradient masking. Empty when nothing is suspect."""
-        return self.record["warnings"]
-
-    @property
-    def corruptions(self) -> list[dict[str, Any]]:
-        """Rows from `neurobust.evaluation.corruption_accuracy`."""
-        return self.record["corruptions"]
-
-    @corruptions.setter
-    def corruptions(self, rows: list[dict[str, Any]]) -> None:
-        self.record["corruptions"] = rows
-
-    def __repr__(self) -> str:
-        return tables.summary(self.record)
-
-    def _repr_html_(self) -> str:
-        return framed(page.render([self.record]))
-
-    def save(self, folder: str | Path) -> Path:
-        """Writes `report.json`, `report.html` and `adversarial.npz` there, in place of any earlier ones.
-
-        Returns:
-            The path of the page.
-        """
-        folder = Path(folder).expanduser()
-        texts = {"report.json": json.dumps(self.record, indent=1), "report.html": page.render([self.record])}
-        for name, text in texts.items():
-            with replacing(folder / name) as file:
-                file.write(text.encode())
-        if self.adversarial is not None and self.labels is not None:
-            with replacing(folder / "adversarial.npz") as file:
-                names = np.array(self.record["class_names"])
-                np.savez(file, test_x=self.adversarial.numpy(), test_y=self.labels.numpy(), class_names=names)
-        return folder / "report.html"
-
-    @classmethod
-    def load(cls, path: str | Path) -> "Report":
-        """Reads a `report.json`, or the one in a folder. The images stay in `adversarial.npz`."""
-
-        def use(record: dict[str, Any]) -> None:
-            """Makes all that is ever made of a record, with itself as a second seed."""
-            runs = 2 * grouped([record])[0]
-            rows, details = tables.comparison([runs]), tables.details([runs], [""])
-            noise = tables.mean_noise(runs)
-            page.render([record], rows, details=details, noise={"": noise} if noise else None)
-            tables.summary(record)
-
-        return cls(read_record(path, "neurobust report", FORMAT_VERSION, use))
+def corruption_mean(rows: Iterable[Corruption], kind: str | None = None) -> float:
+    """Over one kind or all. Each kind and severity counts the same."""
+    return fmean(row.accuracy.value for row in rows if kind in (None, row.kind))

@@ -2,34 +2,31 @@
 
 from collections.abc import Iterator
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
 from neurobust.attacks import BIM, FGSM, CarliniWagner, Threat
-from neurobust.callbacks.batches import FirstImages, check_batch, first_loader
+from neurobust.callbacks.batches import ImageCallback, publish
 from neurobust.callbacks.subject import subject_of
-from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.evaluation import Subject, identity, statistics
 from neurobust.inspection.context import Array, attacking
+from neurobust.report.record import Data
 from neurobust.runtime.settings import at_least, describe, recorded
-from neurobust.storage.files import new_folder
 from pcdefense import filters
 from pcdefense.purifier import PCnetPurifier
 from pcdefense.study import counts, pictures
 from pcdefense.study.adaptive import adaptive_accuracy
 from pcdefense.study.examples import NO_DEFENCE, Bench, Examples, WholePGD
-from pcdefense.study.record import FORMAT_VERSION, StudyReport
-from pcdefense.study.tables import ALL, BLUR, CARLINI, CONFIDENT, RIGHT, WRONG
+from pcdefense.study.record import ALL, BLUR, CARLINI, CONFIDENT, RIGHT, WRONG, Adaptive, Defence, Model, StudyRecord
+from pcdefense.study.sections import StudyReport
 
 
-class Study(Callback):
+class Study(ImageCallback):
     """The PCnet paper's study of a purifier, with plain baselines and adaptive attacks beside it.
 
     It writes `study.json` and `study.html` to the Trainer's log folder. The defaults are for MNIST.
@@ -105,7 +102,6 @@ class Study(Callback):
             "Gaussian noise": filters.Noise(noise),
         }
         self.report: StudyReport | None = None
-        self._seen = FirstImages(None)
 
     def check(self, model: nn.Module) -> None:
         """Fails now on what would otherwise fail after long work."""
@@ -133,9 +129,7 @@ class Study(Callback):
         )
         with lend(model, images, labels, self.threat) as whole:
             lent: Any = whole.target.model
-            names = [str(name) for name in subject.class_names or range(whole.target.num_classes)]
-            if len(names) != whole.target.num_classes:
-                raise InputError(f"There are {len(names)} class names for {whole.target.num_classes} classes.")
+            names = subject.names_of(whole.target.num_classes)
             bench, work = Bench.of(whole, lent.classifier, lent.network, self.baselines), whole.work
             order = work.once("order", lambda: torch.randperm(len(whole.labels)))
             attacks, shown = [], []
@@ -147,34 +141,32 @@ class Study(Callback):
             models |= {name: PCnetPurifier(lent.classifier, each) for name, each in self.baselines.items()}
             sample = whole.take(order[: self.adaptive_images])
 
-            def defence(name: str) -> dict[str, Any]:
+            def defence(name: str) -> Defence:
                 adaptive = []
                 for threat in self.adaptive_threats:
                     with lend(models[name], *sample, threat) as context:
-                        adaptive.append(adaptive_accuracy(context, self.effort))
+                        adaptive.append(Adaptive(**adaptive_accuracy(context, self.effort)))
                 clean = statistics.estimate(bench.clean.defended[name] == whole.labels)
-                return {"name": name, "clean": clean, "adaptive": adaptive}
+                return Defence(name=name, clean=clean, adaptive=adaptive)
 
-            record = {
-                "format_version": FORMAT_VERSION,
-                "neurobust_version": version("neurobust"),
-                "purifier": bench.name,
-                "classifier": type(lent.classifier).__name__,
-                "model": {
-                    "settings": describe(model),
-                    "checkpoint": subject.checkpoint,
-                    "classifier_weights": identity.digest(lent.classifier),
-                    "weights_in_use": model.weights_in_use,
-                },
-                "data": {"name": subject.data, "split": subject.split, "images": len(whole.labels)},
-                "settings": describe(self)["init_args"],
-                "threat": str(self.threat),
-                "adaptive_images": len(sample[1]),
-                "own_accuracy": None if (own := bench.clean.own) is None else statistics.estimate(own == whole.labels),
-                "defences": [defence(name) for name in bench.defences],
-                "attacks": attacks,
-                "examples": shown,
-            }
+            record = StudyRecord(
+                purifier=bench.name,
+                classifier=type(lent.classifier).__name__,
+                model=Model(
+                    settings=describe(model),
+                    checkpoint=describe(subject.checkpoint),
+                    classifier_weights=identity.digest(lent.classifier),
+                    weights_in_use=model.weights_in_use,
+                ),
+                data=Data(name=subject.data, split=subject.split, images=len(whole.labels)),
+                settings=describe(self)["init_args"],
+                threat=str(self.threat),
+                adaptive_images=len(sample[1]),
+                own_accuracy=None if (own := bench.clean.own) is None else statistics.estimate(own == whole.labels),
+                defences=[defence(name) for name in bench.defences],
+                attacks=attacks,
+                examples=shown,
+            )
         return StudyReport(record)
 
     def _examples(self, bench: Bench, order: Tensor) -> Iterator[Examples]:
@@ -194,31 +186,7 @@ class Study(Callback):
             raise InputError("The study runs in validate, on a purifier that has been fitted.")
         self.check(pl_module)
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seen = FirstImages(None)
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if dataloader_idx == 0:
-            check_batch(batch)
-            self._seen.add(batch)
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, PCnetPurifier)
-        loader, distributed = first_loader(trainer), trainer.world_size > 1
-        (images, labels), self._seen = self._seen.gather(loader, distributed), FirstImages(None)
-        data = getattr(trainer, "datamodule", None)
-        split = data.name_of(getattr(loader, "dataset", None)) if isinstance(data, ImageData) else None
-        subject = subject_of(trainer, pl_module, data if split else None, split, None)
-        self.report = self.run(
-            pl_module, images, labels, subject, distributed, trainer.progress_bar_callback is not None
-        )
-        folder = Path(trainer.log_dir or trainer.default_root_dir)  # every rank must ask
-        if trainer.is_global_zero:
-            page = self.report.save(new_folder(folder / "study") if (folder / "study.json").exists() else folder)
-            print(f"\n{self.report}\n\nStudy: {page}")
-
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_batch_start = on_validation_batch_start
-    on_test_epoch_end = on_validation_epoch_end
+    def use(self, trainer: Trainer, model: Any, images: Tensor, labels: Tensor) -> None:
+        distributed, progress = trainer.world_size > 1, trainer.progress_bar_callback is not None
+        self.report = self.run(model, images, labels, subject_of(trainer, model), distributed, progress)
+        publish(trainer, self.report)

@@ -1,54 +1,113 @@
-"""The result of one study, and its page."""
+"""What `study.json` holds."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from neurobust.report import page
-from neurobust.report.inline import framed
-from neurobust.report.reading import read_record
-from neurobust.report.tables import as_text
-from neurobust.storage.files import replacing
-from pcdefense.study import tables
+from pydantic import Field
 
-FORMAT_VERSION = 1
+from neurobust.report.record import Cost, Estimate, FileRecord, Record
+
+RIGHT, WRONG, ALL = "classified", "misclassified", "all"
+CARLINI, CONFIDENT = "C&W", "confident C&W"
+BLUR = "Gaussian blur"
+
+Curves = dict[str, Annotated[list[float], Field(min_length=1)]]  # the places, `at`, and each line's values there
 
 
-def _render(record: dict[str, Any]) -> str:
-    return page.fill("pcdefense.study", "study.html", r=record, tables=tables)
+class Share(Record):
+    count: int
+    of: int
+
+    def __str__(self) -> str:
+        return f"{self.count / self.of:.1%}" if self.of else "-"
 
 
-@dataclass(repr=False, eq=False)
-class StudyReport:
-    """A study's figures.
+class Outcomes(Record):
+    """Attempts that fool the classifier, and examples that the purifier classifies and that each defence restores."""
 
-    Attributes:
-        record: Everything in `study.json`. The page is made from it alone.
-    """
+    fooled: Share
+    own: Share | None
+    restored: dict[str, Share]
 
-    record: dict[str, Any]
 
-    def __repr__(self) -> str:
-        return as_text(tables.defences(self.record))
+class ClassCounts(Outcomes):
+    name: str
 
-    def _repr_html_(self) -> str:
-        return framed(_render(self.record))
 
-    def save(self, folder: str | Path) -> Path:
-        """Writes `study.json` and `study.html` there, in place of any earlier ones.
+class Path(Record):
+    right: dict[str, bool]
+    count: int
 
-        Returns:
-            The path of the page.
-        """
-        folder = Path(folder).expanduser()
-        with replacing(folder / "study.json") as file:
-            file.write(json.dumps(self.record, indent=1).encode())
-        with replacing(folder / "study.html") as file:
-            file.write(_render(self.record).encode())
-        return folder / "study.html"
 
-    @classmethod
-    def load(cls, path: str | Path) -> "StudyReport":
-        """Reads a `study.json`, or the one in a folder."""
-        return cls(read_record(path, "study", FORMAT_VERSION, lambda record: (_render(record), repr(cls(record)))))
+class Counts(Outcomes):
+    """One attack on one group of images. Its phases are `attacked`, `own` and `purified`."""
+
+    attack: str
+    group: str
+    images: int
+    attempts: int
+    restored_of_all_errors: Share
+    misclassified: dict[str, Share]
+    categories: dict[str, dict[str, int]]
+    paths: list[Path]
+    per_class: list[ClassCounts] = Field(min_length=1)
+    cosines: dict[str, dict[str, float | None]]
+    cost: Cost
+
+
+class Panel(Record):
+    title: str
+    image: str
+    answer: Annotated[str, Field(alias="class")]
+    p: float
+
+
+class Story(Record):
+    """One example, from the clean image to the end of purification."""
+
+    index: int
+    label: str
+    mistaken: str
+    restored: bool
+    panels: list[Panel]
+    baselines: list[Panel]
+    attack: Curves
+    release: Curves
+    energy: Curves | None
+
+
+class Adaptive(Record):
+    threat: str
+    accuracy: Estimate
+    attacks: list[str]
+    noisy_gradient: bool
+
+
+class Defence(Record):
+    name: str
+    clean: Estimate
+    adaptive: list[Adaptive]
+
+
+class Model(Record):
+    settings: dict[str, Any]
+    checkpoint: str | None
+    classifier_weights: str | None
+    weights_in_use: str | None
+
+
+class StudyRecord(FileRecord):
+    format_version: int = 1
+    purifier: str
+    classifier: str
+    model: Model
+    settings: dict[str, Any]
+    threat: str
+    adaptive_images: int
+    own_accuracy: Estimate | None
+    defences: list[Defence]  # none, the purifier, then the baselines
+    attacks: list[Counts]  # the paper's C&W first, and the confident one last
+    examples: list[Story]
+
+    @staticmethod
+    def upgrade(stored: dict[str, Any]) -> None:
+        stored["model"] = {"classifier_weights": None, "weights_in_use": None} | stored["model"]

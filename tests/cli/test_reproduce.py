@@ -67,7 +67,7 @@ def test_every_table_names_presets_and_attacks_that_exist():
         words = f"{figure.model.pretrain} {figure.model.finetune} {figure.evaluation.arguments}".split()
         assert {words[place + 1] for place, word in enumerate(words) if word == "-c"} <= set(presets())
         for suite, attacks in PROTOCOLS.items():
-            assert f"eval/{suite}" not in words or figure.name in ("clean", *attacks)
+            assert f"eval/{suite}" not in words or figure.name.removesuffix(", as logged") in ("clean", *attacks)
 
 
 def test_a_failed_command_stops_the_table(tmp_path, monkeypatch):

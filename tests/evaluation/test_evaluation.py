@@ -136,9 +136,7 @@ def test_each_decision_rule_matches_its_closed_form_and_saved_images_give_the_fi
 def test_intervals_are_wilsons(count, share):
     right = round(share * count)
     ours = statistics.estimate(torch.arange(count) < right)
-    assert (ours["low"], ours["high"]) == pytest.approx(
-        stats.binomtest(right, count).proportion_ci(0.95, "wilson"), abs=1e-6
-    )
+    assert (ours.low, ours.high) == pytest.approx(stats.binomtest(right, count).proportion_ci(0.95, "wilson"), abs=1e-6)
 
 
 @given(st.lists(st.integers(-1, 3), min_size=1, max_size=9))

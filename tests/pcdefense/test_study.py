@@ -10,7 +10,7 @@ from pcdefense import Mixture, PCnetPurifier, Purifier, Study, StudyReport
 from pcdefense.study.counts import categories
 from tests.miniature import Linear
 from tests.paths import FIXTURES
-from tests.records import MARKUP, edits
+from tests.records import MARKUP, draw_each_chart_once, edits, holds, is_escaped
 
 FORMAT_1 = FIXTURES / "study-format-1.json"
 FEW = {"confident_images": 2, "adaptive_images": 2, "effort": 0.01}
@@ -119,11 +119,12 @@ def test_a_truncated_study_is_named_and_one_from_a_windows_editor_opens(known, t
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert StudyReport.load(tmp_path).record == known[0].record
     path.write_text(text[:-1])
-    with pytest.raises(InputError, match=r"study\.json is not a whole study"):
+    with pytest.raises(InputError, match=r"study\.json is not a whole neurobust study"):
         StudyReport.load(tmp_path)
 
 
-def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path):
+def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path, monkeypatch):
+    draw_each_chart_once(monkeypatch)
     record = json.loads(FORMAT_1.read_text())
     record["examples"] = record["examples"][:1]
     path, shown = tmp_path / "edited.json", set()
@@ -135,7 +136,7 @@ def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path):
             assert str(path) in str(error)
             continue
         page = edited.save(tmp_path).read_text(encoding="utf-8")
-        assert "<x-" not in page and MARKUP[:2] not in page and "\x1b" not in repr(edited), field
+        assert is_escaped(page) and "\x1b" not in repr(edited), field
         shown |= {field} if "&lt;x-" in page else set()
     assert {("examples", 0, "panels", 0, "image"), ("attacks", 0, "per_class", 0, "name"), ("classifier",)} <= shown
 
@@ -166,6 +167,7 @@ def test_a_purifier_with_no_classes_of_its_own_is_studied_on_all_images(fit, cli
 
 def test_a_format_1_study_still_opens(tmp_path):
     report = StudyReport.load(FORMAT_1)
+    assert holds(report.record, json.loads(FORMAT_1.read_text()))
     assert "It restores <strong>100.0%</strong>" in report.save(tmp_path).read_text(encoding="utf-8")
 
 

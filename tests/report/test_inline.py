@@ -25,7 +25,7 @@ def shown(result):
 
 def test_each_result_is_its_saved_page_in_a_frame_that_runs_no_script(tmp_path):
     report = Report.load(FIXTURES / "format-1")
-    report.record["name"] = '"></iframe><b>$x$ &amp;'
+    report.typed.name = '"></iframe><b>$x$ &amp;'
     for result in (report, Comparison([report]), StudyReport.load(FIXTURES / "study-format-1.json")):
         ((tag, frame),), texts = shown(result)
         assert (tag, frame["sandbox"], texts) == ("iframe", None, [])

@@ -12,7 +12,7 @@ from neurobust import InputError, Report, evaluate
 from neurobust.evaluation import Subject
 from neurobust.report import Comparison, tables
 from tests.miniature import Linear
-from tests.records import MARKUP, edits
+from tests.records import MARKUP, draw_each_chart_once, edits, is_escaped
 
 NASTY = "=1+1 <b>bold</b> | & _x_ \\input{y} 5%"
 PRETRAINING = {"images": 6400, "seconds": 7200.0, "cpu_seconds": 14000.4, "sources": {}}
@@ -84,7 +84,7 @@ def test_seeds_share_a_row_and_other_settings_do_not(cli, tmp_path):
 def test_the_page_states_the_cost_of_each_stage_of_training_if_it_is_known(tmp_path):
     report = run()
     assert "Cost of training" not in Page(report.save(tmp_path)).text
-    report.record["model"]["training_cost"] = {**COST, "sources": {"classifier": COST}}
+    report.typed.model.training_cost = {**COST, "sources": {"classifier": COST}}
     text = "|".join(filter(str.strip, Page(report.save(tmp_path)).text))
     assert (
         "this model|12,800|1.3|2.5|its classifier|12,800|1.3|2.5|"
@@ -95,7 +95,7 @@ def test_the_page_states_the_cost_of_each_stage_of_training_if_it_is_known(tmp_p
 def test_noise_on_the_logits_alone_leaves_the_gradients_in_agreement(tmp_path):
     report = run()
     assert report.gradient_agreement == pytest.approx(1, abs=1e-3)
-    assert "at one image, is\n1.00." in report.save(tmp_path).read_text(encoding="utf-8")
+    assert "at one image, is 1.00." in report.save(tmp_path).read_text(encoding="utf-8")
 
 
 def test_unnamed_models_with_other_weights_are_not_taken_for_seeds():
@@ -110,7 +110,7 @@ def test_unnamed_models_with_other_weights_are_not_taken_for_seeds():
         (lambda text: '[{"tests": 3}]', "not a whole neurobust report"),
         (lambda text: "[" * 100_000, "not a whole neurobust report"),
         (lambda text: text.replace('"per_class"', '"other"'), "not a whole neurobust report"),
-        (lambda text: json.dumps({**json.loads(text), "format_version": 2}), "Upgrade"),
+        (lambda text: json.dumps({**json.loads(text), "format_version": 99}), "Upgrade"),
     ],
 )
 def test_a_bad_report_is_named(edit, message, tmp_path):
@@ -123,7 +123,7 @@ def test_a_bad_report_is_named(edit, message, tmp_path):
 def test_details_average_each_attack_and_each_level_of_noise_over_seeds(tmp_path):
     reports = [run(seed, NASTY, noise_sweep=[0.1, 0.3]) for seed in (0, 1)]
     for report, logged in zip(reports, (0.2, 0.4), strict=True):
-        report.record["attacks"][0].update(name=NASTY, logged_accuracy=logged)
+        report.typed.attacks[0].name, report.typed.attacks[0].logged_accuracy = NASTY, logged
     comparison = Comparison([*reports, run(0, NASTY)])
     assert [row["runs"] for row in comparison.rows] == [2, 1]
     assert comparison.rows[0]["as logged %"] == pytest.approx((30, 200**0.5))
@@ -143,12 +143,13 @@ def test_a_report_saved_by_a_windows_editor_opens(encoding, tmp_path):
     assert Report.load(tmp_path).record == record
 
 
-def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path):
+def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path, monkeypatch):
+    draw_each_chart_once(monkeypatch)
     report = run(eps_sweep=[0.01], steps_sweep=[1], noise_sweep=[0.1])
     report.warnings.append("A warning.")
-    report.corruptions = [{"kind": "fog", "severity": 1, "images": 4, "accuracy": {"value": 0.5}}]
-    report.record["attacks"][0]["logged_accuracy"] = 0.2
-    report.record["model"]["training_cost"] = COST
+    report.corruptions = [{"kind": "fog", "severity": 1, "images": 4, "accuracy": {"value": 0.5, "low": 0, "high": 1}}]
+    report.typed.attacks[0].logged_accuracy = 0.2
+    report.typed.model.training_cost = COST
     path, shown = tmp_path / "edited.json", set()
     for field, text in edits(report.record, [MARKUP, float("nan"), 10**400]):
         path.write_text(text)
@@ -157,11 +158,11 @@ def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path):
         except InputError as error:
             assert str(path) in str(error)
             continue
-        comparison = Comparison([edited, Report({**edited.record, "seed": -1})])
+        comparison = Comparison([edited, Report(edited.typed.model_copy(update={"seed": -1}))])
         page = comparison.save(tmp_path).read_text(encoding="utf-8")
-        assert "<x-" not in page and MARKUP[:2] not in page and "\x1b" not in f"{edited}{comparison}", field
+        assert is_escaped(page) and "\x1b" not in f"{edited}{comparison}", field
         shown |= {field} if "&lt;x-" in page else set()
-    assert {("gallery", 0, "clean"), ("per_class", 0, "name"), ("warnings", 0), ("seed",)} <= shown
+    assert {("gallery", 0, "clean"), ("per_class", 0, "name"), ("warnings", 0), ("suite",)} <= shown
 
 
 def test_a_name_from_a_file_system_that_is_not_utf_8_is_saved(tmp_path):
