@@ -30,6 +30,9 @@ class ImageCallback(Callback):
     every_n_epochs: int | None = 0
     _seen: "FirstImages | None" = None
 
+    def check(self, model: LightningModule, fitting: bool = False) -> None:
+        """Fails now on what would otherwise fail after long work."""
+
     def preview(self, trainer: Trainer, model: LightningModule, batch: Any) -> None:
         """Sees the first batch before the model's own step does, and refuses what the evaluator would."""
         if not isinstance(batch, Sequence) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
@@ -39,6 +42,9 @@ class ImageCallback(Callback):
     def use(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> None:
         """Runs on every rank, with the same images on the CPU."""
         raise NotImplementedError
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.check(pl_module, stage == TrainerFn.FITTING)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen = None
@@ -107,15 +113,10 @@ class FirstImages:
         if isinstance(sampler, DistributedSampler):
             total = len(sampler.dataset)  # type: ignore[arg-type]
             limit = min(limit or total, total)  # its padding comes last
-        elif _all_alike(shares):
-            shares = shares[:1]
+        elif all(share and torch.equal(share[0][0], shares[0][0][0]) for share in shares):
+            shares = shares[:1]  # every rank has read the whole loader
         images, labels = (torch.cat([batch[part] for share in shares for batch in share]) for part in (0, 1))
         # Rank r holds images r, r + ranks, and so on.
         places = [torch.arange(sum(len(batch[1]) for batch in share)) for share in shares]
         order = torch.cat(places).argsort(stable=True)[:limit]
         return images[order], labels[order]
-
-
-def _all_alike(shares: list[list[tuple[Tensor, Tensor]]]) -> bool:
-    """Whether every rank has read the whole loader, as happens without a distributed sampler."""
-    return all(share and torch.equal(share[0][0], shares[0][0][0]) for share in shares)

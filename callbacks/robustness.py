@@ -86,11 +86,7 @@ class Robustness(ImageCallback):
         self._sweeps: dict[str, Any] = {"eps_sweep": eps_sweep, "steps_sweep": steps_sweep, "noise_sweep": noise_sweep}
         self.report: Report | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.check(pl_module, stage == TrainerFn.FITTING)
-
-    def check(self, model: LightningModule, fitting: bool) -> None:
-        """Fails now on what would otherwise fail after long work."""
+    def check(self, model: LightningModule, fitting: bool = False) -> None:
         if not getattr(model, "gives_logits", True) and (self.every_n_epochs != 0 or not fitting):
             raise InputError(f"{type(model).__name__} classifies nothing to attack. Fine-tune it first.")
         if self.corruptions is not None and not fitting:

@@ -40,12 +40,8 @@ class DynamicsPictures(ImageCallback):
         at_least(1, images=images, every_n_epochs=every_n_epochs)
         self.images, self.every_n_epochs, self.seed = images, every_n_epochs, seed
 
-    def check(self, model: LightningModule) -> None:
-        """Fails now on what would otherwise fail after long work."""
+    def check(self, model: LightningModule, fitting: bool = False) -> None:
         _network_of(model)
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.check(pl_module)
 
     def use(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> None:
         name = f"dynamics-step-{trainer.global_step}" if trainer.state.fn == TrainerFn.FITTING else "dynamics"

@@ -22,18 +22,13 @@ class Plan:
         root: The folder of all steps.
         data: The arguments that say where the data is.
         changes: The user's further arguments, by the steps that they are for.
-        seeds: How many models each figure is a mean of, if not as in the paper.
     """
 
     root: Path
     data: Sequence[str]
     changes: Mapping[str, Sequence[str]]
-    seeds: int | None
 
-    def validations(self, figure: Figure) -> list[Step]:
-        return [self._validation(figure, seed) for seed in range(self.seeds or figure.seeds)]
-
-    def _validation(self, figure: Figure, seed: int) -> Step:
+    def validation(self, figure: Figure, seed: int) -> Step:
         words: list[str | Step] = ["validate", "--ckpt_path", self._trained(figure.model, seed)]
         words += figure.evaluation.arguments.split()
         if figure.evaluation.source is not None:
@@ -79,8 +74,8 @@ def reproduce(
     one_of(TABLES, table=table)
     at_least(1, seeds=seeds)
     data = [] if data_root is None else ["--data.root", str(Path(data_root).expanduser().resolve())]
-    plan = Plan(Path(out).expanduser(), data, {name: _words(name, text) for name, text in changes.items()}, seeds)
-    validations = {figure: plan.validations(figure) for figure in TABLES[table]}
+    plan = Plan(Path(out).expanduser(), data, {name: _words(name, text) for name, text in changes.items()})
+    validations = {each: [plan.validation(each, k) for k in range(seeds or each.seeds)] for each in TABLES[table]}
     waiting = {step.folder: step for steps in validations.values() for last in steps for step in last.outstanding()}
     for number, step in enumerate(waiting.values(), 1):
         print(f"# {number} of {len(waiting)}\n{step}", flush=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from torch import Tensor
 
@@ -30,7 +31,7 @@ def draw_line(axes: Any, number: int, at: Any, values: Any, *band: Any, label: s
     style = ("o" if len(at) <= _MOST_LABELS else "") + ("-", "--", ":")[rounds % 3]
     axes.plot(at, values, style, color=COLOURS[colour], markersize=4, label=label, clip_on=False)
     if band:
-        axes.fill_between(at, *band, color=COLOURS[colour], alpha=0.2, linewidth=0)
+        axes.fill_between(at, *map(np.asarray, band), color=COLOURS[colour], alpha=0.2, linewidth=0)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,11 @@ class Comparison(Page):
             "± is the standard deviation over runs that differ only in their seeds."
         )
         yield Section("Robustness compared", lead, warnings=[warning] if links else [], table=self.rows, level=1)
-        if curves := [(title, _mean_noise(runs)) for title, runs in self.groups if runs[0].curves["noise"]]:
+        curves = []
+        for title, runs in self.groups:
+            if levels := list(zip(*(run.curves["noise"] for run in runs), strict=True)):
+                curves.append((title, [(each[0].at, fmean(p.accuracy.value for p in each)) for each in levels]))
+        if curves:
             chart = Chart("Accuracy", "standard deviation of the noise", curves, limits=(None, None))
             yield Section("Accuracy under Gaussian noise", charts=[chart])
         yield Section("", folded="By attack, point of a curve and corruption", table=self.details)
@@ -128,8 +132,3 @@ def _details(title: str, runs: Sequence[Evaluation]) -> Iterator[Row]:
     for name in each[0]:
         values = [figures[name] for figures in each if name in figures]
         yield {"model": title, "figure": name, "runs": len(values), "accuracy %": spread(values)}
-
-
-def _mean_noise(runs: Sequence[Evaluation]) -> list[tuple[float, float]]:
-    levels = zip(*(run.curves["noise"] for run in runs), strict=True)
-    return [(points[0].at, fmean(point.accuracy.value for point in points)) for points in levels]

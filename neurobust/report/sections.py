@@ -38,7 +38,9 @@ def _verdict(run: Evaluation) -> Section:
         lines.append(stressed("Under corruption it is {%} on average.", corruption_mean(run.corruptions)))
     if run.attacks:
         lines.insert(0, stressed("At {}, robust accuracy is at most {%}.", run.threat.text, run.headline.robust.value))
-        lines.append("Read the warnings before trusting it." if run.warnings else "No check found gradient masking.")
+        lines.append(
+            "Read the warnings before trusting these figures." if run.warnings else "No check found gradient masking."
+        )
     return Section(run.name, " · ".join(filter(None, facts)), lines, run.warnings, level=1)
 
 

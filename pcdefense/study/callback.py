@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from neurobust.attacks import BIM, FGSM, CarliniWagner, Threat
@@ -103,12 +102,11 @@ class Study(ImageCallback):
         }
         self.report: StudyReport | None = None
 
-    def check(self, model: nn.Module) -> None:
-        """Fails now on what would otherwise fail after long work."""
+    def check(self, model: nn.Module, fitting: bool = False) -> None:
+        if fitting:
+            raise InputError("The study runs in validate, on a purifier that has been fitted.")
         if not isinstance(model, PCnetPurifier):
-            raise InputError(
-                f"The study needs a PCnetPurifier, not a {type(model).__name__}. Fit one of the pc/ presets."
-            )
+            raise InputError(f"The study needs a PCnetPurifier, not a {type(model).__name__}. Fit a pc/ preset.")
         if model.classifier is None:
             raise InputError("The study needs a classifier behind the purifier. Give --model.classifier.")
 
@@ -130,7 +128,7 @@ class Study(ImageCallback):
         with lend(model, images, labels, self.threat) as whole:
             lent: Any = whole.target.model
             names = subject.names_of(whole.target.num_classes)
-            bench, work = Bench.of(whole, lent.classifier, lent.network, self.baselines), whole.work
+            bench, work = Bench(whole, lent.classifier, lent.network, self.baselines), whole.work
             order = work.once("order", lambda: torch.randperm(len(whole.labels)))
             attacks, shown = [], []
             for examples in self._examples(bench, order):
@@ -180,11 +178,6 @@ class Study(ImageCallback):
                 yield bench.aim(CARLINI, group, self.carlini, chosen, self.targets)
                 yield from (bench.attack(name, group, attack, chosen) for name, attack in others.items())
         yield bench.aim(CONFIDENT, ALL, self.confident, order[: self.confident_images], self.targets)
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == TrainerFn.FITTING:
-            raise InputError("The study runs in validate, on a purifier that has been fitted.")
-        self.check(pl_module)
 
     def use(self, trainer: Trainer, model: Any, images: Tensor, labels: Tensor) -> None:
         distributed, progress = trainer.world_size > 1, trainer.progress_bar_callback is not None

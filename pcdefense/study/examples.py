@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,7 @@ from pcdefense.base import Purifier
 
 NO_DEFENCE = "no defence"
 NO_AIM = -1
+_BY_DEFENCE = ("defended", "toward", "likeness")
 
 
 class WholePGD(PGD):
@@ -77,7 +77,6 @@ class Examples:
         return self.verdicts.defended[defence] == self.labels
 
 
-@dataclass(frozen=True)
 class Bench:
     """A classifier, the purifier under study and its baselines, with the images.
 
@@ -87,26 +86,18 @@ class Bench:
         defences: By name: none, the purifier, then the baselines.
     """
 
-    context: Context
-    purifier: Purifier
-    name: str
-    defences: Mapping[str, Callable[[Tensor], Tensor]]
-
-    @classmethod
-    def of(cls, whole: Context, classifier: nn.Module, purifier: Purifier, others: Mapping[str, Purifier]) -> "Bench":
-        alone = Target.of(classifier, whole.take(torch.arange(len(whole.labels))[:16])[0], whole.target.batch_size)
-        context, name = replace(whole, target=replace(alone, passes=whole.target.passes)), type(purifier).__name__
-        baselines = {title: other.purify for title, other in others.items()}
-        return cls(context, purifier, name, {NO_DEFENCE: torch.clone, name: purifier.purify, **baselines})
-
-    @cached_property
-    def clean(self) -> Verdicts:
-        return self._judge("clean images", self.context.images, torch.arange(len(self.context.labels)))
+    def __init__(self, whole: Context, classifier: nn.Module, purifier: Purifier, others: Mapping[str, Purifier]):
+        everything = torch.arange(len(whole.labels))
+        alone = Target.of(classifier, whole.take(everything[:16])[0], whole.target.batch_size)
+        self.context = replace(whole, target=replace(alone, passes=whole.target.passes))
+        self.purifier, self.name = purifier, type(purifier).__name__
+        self.defences: dict[str, Callable[[Tensor], Tensor]] = {NO_DEFENCE: torch.clone}
+        self.defences |= {name: each.purify for name, each in {self.name: purifier, **others}.items()}
+        self.clean = self._judge("clean images", whole.images, everything)
 
     def attack(self, name: str, group: str, attack: Attack, chosen: Tensor) -> Examples:
         """One example for each chosen image, aimed at no class, within the context's budget."""
-        context = self.context
-        aims = torch.full_like(chosen, NO_AIM)
+        context, aims = self.context, torch.full_like(chosen, NO_AIM)
         return self._examples(name, group, chosen, aims, lambda rows: attack.candidates(context, chosen[rows])[0])
 
     def aim(self, name: str, group: str, attack: CarliniWagner, chosen: Tensor, targets: int) -> Examples:
@@ -131,10 +122,8 @@ class Bench:
         was_right, before = self.clean.attacked[origins] == labels, work.spent.copy()
         batches = self.context.batches(torch.arange(len(origins)))
         images = torch.cat(work.map(title, lambda rows: make(rows).cpu(), batches))
-        cost = work.spent - before
-        return Examples(
-            name, group, origins, labels, aims, images, was_right, self._judge(title, images, origins), cost
-        )
+        cost, verdicts = work.spent - before, self._judge(title, images, origins)
+        return Examples(name, group, origins, labels, aims, images, was_right, verdicts, cost)
 
     def _judge(self, title: str, images: Tensor, origins: Tensor) -> Verdicts:
         context = self.context
@@ -160,7 +149,5 @@ class Bench:
 
         parts = context.work.map(f"{title}: defences", judge, context.batches(torch.arange(len(images))))
         found = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
-        by_defence = (
-            {name: found[kind, name] for name in self.defences} for kind in ("defended", "toward", "likeness")
-        )
+        by_defence = [{name: found[kind, name] for name in self.defences} for kind in _BY_DEFENCE]
         return Verdicts(found["attacked", ""], found.get(("own", "")), *by_defence)

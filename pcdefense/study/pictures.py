@@ -14,18 +14,13 @@ _POINTS_OF_THE_ATTACK = 21
 
 
 def of(bench: Bench, examples: Examples, class_names: Sequence[str]) -> list[Story]:
-    """Figures 3, 12, 18 and 19 for a few examples."""
-    return [_follow(bench, examples, row, class_names) for row in _choose(examples, bench.name)]
-
-
-def _choose(examples: Examples, purifier: str) -> list[int]:
-    """The first examples that the purifier restores, and the first that it does not, each of another image."""
-    restored, chosen = examples.right_behind(purifier), list[int]()
+    """Figures 3, 12, 18 and 19 for the first examples that are restored and that are not, each of another image."""
+    restored, chosen = examples.right_behind(bench.name), list[int]()
     for kind, count in ((restored, _RESTORED), (~restored, _NOT_RESTORED)):
         for _ in range(count):
             unused = ~torch.isin(examples.origins, examples.origins[chosen])
             chosen += torch.where(examples.turned & kind & unused)[0][:1].tolist()
-    return chosen
+    return [_follow(bench, examples, row, class_names) for row in chosen]
 
 
 @torch.no_grad()
