@@ -20,7 +20,6 @@ from twins import augmentation as plain_data
 import neurobust
 from neurobust.attacks import PGD
 from neurobust.cli import main
-from neurobust.cli.precision import default_precision
 from neurobust.data import Npz
 from neurobust.data.augmentation import plain_view
 from neurobust.runtime.devices import exact_float32
@@ -65,7 +64,7 @@ class Case:
         return torch.autocast(self.device.type, torch.bfloat16, enabled)
 
     def as_by_default(self, method: Method) -> torch.autocast:
-        return self.mixed(default_precision(method, self.device.type) == "bf16-mixed")
+        return self.mixed(method.default_precision(self.device.type) == "bf16-mixed")
 
     def command(self, *words: object) -> None:
         """Runs the real command in this process, so that neither side is charged for importing torch."""
@@ -140,7 +139,7 @@ def pretraining(case: Case) -> Rivals:
 
     def loss_of(xphinet: XPhiNet) -> Tensor:
         terms = xphinet(images, images, images)
-        return (terms.cosine + 0.5 * terms.squared_error).mean()
+        return (terms["cosine"] + 0.5 * terms["squared_error"]).mean()
 
     def ours() -> Job:
         method = XPhiNetPretrain(case.ours()).to(case.device).train()
@@ -150,7 +149,7 @@ def pretraining(case: Case) -> Rivals:
             with case.as_by_default(method):
                 loss = loss_of(method.xphinet)
             _descend(optimizer, loss)
-            method.xphinet.update_slow_encoder(0.99)
+            method.update_averages(0)
 
         return job
 

@@ -1,9 +1,10 @@
 """Tracks what self-supervised pretraining has learned."""
 
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Protocol, runtime_checkable
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
@@ -11,11 +12,17 @@ from neurobust.data import ImageData
 from neurobust.data.splits import Split
 from neurobust.errors import InputError
 from neurobust.evaluation.features import effective_rank, nearest_class, spread
-from neurobust.runtime.seeds import derive_seed, seeded
+from neurobust.runtime.jobs import Work
 from neurobust.runtime.settings import at_least, recorded
 
 _LEAST_SPREAD = 0.1
 _LEAST_RANK = 1.2  # one axis then holds over 90% of the variance
+
+
+@runtime_checkable
+class Represents(Protocol):
+    def represent(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Features, and their projections."""
 
 
 class KNNProbe(Callback):
@@ -38,23 +45,22 @@ class KNNProbe(Callback):
         at_least(1, neighbours=neighbours)
         self.images, self.neighbours, self.collapsed = images, neighbours, False
 
+    @staticmethod
+    def suits(model: object, data: object) -> bool:
+        return isinstance(model, Represents) and isinstance(data, ImageData) and data.contents.train is not None
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not hasattr(pl_module, "represent"):
-            raise InputError(f"The kNN probe needs a module with `represent`, which {type(pl_module).__name__} lacks.")
-        data = getattr(trainer, "datamodule", None)
-        if not isinstance(data, ImageData) or data.contents.train is None:
-            raise InputError("The kNN probe needs one of neurobust's data modules, with training images.")
-        self._data = data
+        self._data: Any = getattr(trainer, "datamodule", None)
+        if not self.suits(pl_module, self._data):
+            raise InputError("The kNN probe needs a module with `represent`, and an ImageData with training images.")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or not self.images:
             return
-        bank, queries = (
-            split.subset(slice(self.images)) for split in (self._data.train_split, self._data.evaluation_split()[1])
-        )
-        with seeded(derive_seed("knn", trainer.global_rank), pl_module.device), torch.no_grad():
-            voters, _ = self._represent(trainer, pl_module, bank)
-            features, projections = self._represent(trainer, pl_module, queries)
+        work, data = Work(0, pl_module.device, Counter(), trainer.world_size > 1), self._data
+        bank, queries = (split.subset(slice(self.images)) for split in (data.train_split, data.evaluation_split()[1]))
+        voters, _ = self._represent(work, pl_module, bank)
+        features, projections = self._represent(work, pl_module, queries)
         right = nearest_class(features, voters, bank.labels, self.neighbours) == queries.labels
         width, rank = spread(projections), effective_rank(projections)
         figures = {"val/knn_accuracy": right.double().mean().item(), "val/spread": width, "val/effective_rank": rank}
@@ -68,16 +74,12 @@ class KNNProbe(Callback):
                 "apart, however low its loss. If this lasts, lower the learning rate or strengthen the augmentation."
             )
 
-    def _represent(self, trainer: Trainer, model: Any, split: Split) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def _represent(self, work: Work, model: Any, split: Split) -> Iterator[Tensor]:
         """Features and projections of every image, the same on every rank. The ranks share the work."""
-        batches = list(enumerate(torch.arange(len(split)).split(self._data.batch_size)))
-        done = {
-            number: [part.float().cpu() for part in model.represent(split[batch][0].to(model.device, model.dtype))]
-            for number, batch in batches[trainer.global_rank :: trainer.world_size]
-        }
-        if trainer.world_size > 1:
-            shares: list[Any] = [None] * trainer.world_size
-            dist.all_gather_object(shares, done)
-            done = {number: parts for share in shares for number, parts in share.items()}
-        features, projections = map(torch.cat, zip(*(done[number] for number, _ in batches), strict=True))
-        return features, projections
+
+        def of(batch: Tensor) -> list[Tensor]:
+            return [part.float().cpu() for part in model.represent(split[batch][0].to(model.device, model.dtype))]
+
+        done = work.map("knn", of, torch.arange(len(split)).split(self._data.batch_size))
+        return map(torch.cat, zip(*done, strict=True))

@@ -1,12 +1,19 @@
 """What a Trainer knows about the model and the data, for a report to state."""
 
+from typing import Any, Protocol, runtime_checkable
+
 from lightning.pytorch import LightningModule, Trainer
 
 from neurobust.callbacks.batches import first_loader
 from neurobust.data import ImageData
 from neurobust.evaluation import Subject
-from neurobust.runtime.settings import describe
-from neurobust.training.metering import without_costs
+
+
+@runtime_checkable
+class Traceable(Protocol):
+    """A module that says where its weights came from, as every `Method` does."""
+
+    def provenance(self) -> dict[str, Any]: ...
 
 
 def own_data(trainer: Trainer) -> tuple[ImageData, str] | tuple[None, None]:
@@ -19,15 +26,11 @@ def own_data(trainer: Trainer) -> tuple[ImageData, str] | tuple[None, None]:
 
 def subject_of(trainer: Trainer, model: LightningModule, name: str | None = None) -> Subject:
     data, split = own_data(trainer)
-    history = without_costs(getattr(model, "history", None))
+    origin = model.provenance() if isinstance(model, Traceable) else {}
     return Subject(
         name,
         data="unnamed" if data is None else data.title,
         split=split or ("test" if trainer.testing else "validation"),
         class_names=None if data is None else data.contents.class_names,
-        checkpoint=getattr(model, "imported", None) if trainer.ckpt_path is None else str(trainer.ckpt_path),
-        # Flags may have changed the network since, as `draws` does.
-        training=history and {**history, "network": describe(getattr(model, "network", None))},
-        training_seed=getattr(model, "training_seed", None),
-        training_cost=getattr(model, "training_cost", None),
+        **origin | ({} if trainer.ckpt_path is None else {"checkpoint": str(trainer.ckpt_path)}),
     )

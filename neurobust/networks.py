@@ -7,42 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from neurobust.errors import InputError
-from neurobust.runtime.settings import at_least, recorded
+from neurobust.runtime.settings import at_least, one_of, recorded
 
 _RESNET_BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
-
-
-def _dense(sizes: Sequence[int]) -> nn.Sequential:
-    layers = [layer for inputs, outputs in pairwise(sizes) for layer in (nn.Linear(inputs, outputs), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *layers[:-1])
-
-
-class FCnet(nn.Module):
-    """A fully connected ReLU network.
-
-    Args:
-        image_shape: Channels, height and width of an image.
-        num_classes: Number of logits.
-        hidden: Width of each hidden layer.
-        centre: Map pixels to [-1, 1] first.
-    """
-
-    @recorded
-    def __init__(
-        self,
-        image_shape: Sequence[int] = (1, 28, 28),
-        num_classes: int = 10,
-        hidden: Sequence[int] = (50, 20),
-        centre: bool = False,
-    ) -> None:
-        super().__init__()
-        at_least(1, hidden=min(hidden, default=1))
-        self.centre = centre
-        self.dense = _dense([math.prod(image_shape), *hidden, num_classes])
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.dense(2 * images - 1 if self.centre else images)
 
 
 class CNN(nn.Module):
@@ -76,11 +43,27 @@ class CNN(nn.Module):
             convolution = nn.Conv2d(inputs, outputs, kernel_size, padding="same")
             self.stages.extend([convolution, nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()])
         positions = math.prod(math.ceil(side / 2 ** len(channels)) for side in image_shape[1:])
-        self.dense = _dense([widths[-1] * positions, *hidden, num_classes])
+        sizes = pairwise([widths[-1] * positions, *hidden, num_classes])
+        layers = [layer for size in sizes for layer in (nn.Linear(*size), nn.ReLU())]
+        self.dense = nn.Sequential(nn.Flatten(), *layers[:-1])
         self.stages.to(memory_format=torch.channels_last)  # pools several times faster
 
     def forward(self, images: Tensor) -> Tensor:
         return self.dense(self.stages(2 * images - 1 if self.centre else images))
+
+
+class FCnet(CNN):
+    """A fully connected ReLU network: a CNN without stages."""
+
+    @recorded
+    def __init__(
+        self,
+        image_shape: Sequence[int] = (1, 28, 28),
+        num_classes: int = 10,
+        hidden: Sequence[int] = (50, 20),
+        centre: bool = False,
+    ) -> None:
+        super().__init__(image_shape, num_classes, channels=(), hidden=hidden, centre=centre)
 
 
 def _normalised(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
@@ -126,13 +109,9 @@ class ResNet(nn.Module):
         super().__init__()
         at_least(1, channels=channels, in_channels=in_channels)
         at_least(2, num_classes=num_classes)
-        if depth not in _RESNET_BLOCKS:
-            raise InputError(f"depth must be one of {', '.join(map(str, _RESNET_BLOCKS))}, not {depth}.")
-        self.stem = (
-            nn.Sequential(*_normalised(in_channels, channels, 3), nn.ReLU(inplace=True))
-            if small_stem
-            else nn.Sequential(*_normalised(in_channels, channels, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
-        )
+        one_of(_RESNET_BLOCKS, depth=depth)
+        size, stride, pooling = (3, 1, []) if small_stem else (7, 2, [nn.MaxPool2d(3, 2, 1)])
+        self.stem = nn.Sequential(*_normalised(in_channels, channels, size, stride), nn.ReLU(inplace=True), *pooling)
         self.blocks, self.feature_dim = nn.Sequential(), channels
         for stage, count in enumerate(_RESNET_BLOCKS[depth]):
             for index in range(count):
@@ -145,6 +124,9 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
+
+    def suits_bfloat16(self, attacked: bool) -> bool:
+        return True
 
     def features(self, images: Tensor) -> Tensor:
         """The last block's output, averaged over positions."""

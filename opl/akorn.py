@@ -1,7 +1,7 @@
 """AKOrN: artificial Kuramoto oscillatory neurons (Miyato et al., ICLR 2025), with convolutional coupling."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.errors import InputError
-from neurobust.runtime.settings import at_least, recorded
+from neurobust.runtime.settings import arguments_of, at_least, recorded
+from neurobust.training.flops import products
 from opl import reference
 from opl.fast import memory
 from opl.fast.convolution import Convolution
@@ -137,6 +138,25 @@ class AKOrN(nn.Module):
             x = oscillators(x, drive, x is initial_state, gradient_steps, energies, states)
             drive = readout(x, pooled=layer == len(self.readouts) - 1)
         return drive
+
+    def suits_bfloat16(self, attacked: bool) -> bool:
+        """In bfloat16 its input gradient is another one, so an adversary would be weaker."""
+        return not attacked
+
+    def passes(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """The FLOPs of its plain equations, from the shapes of its weights."""
+        (_, height, width), steps, kept = shape, arguments_of(self)["steps"], self.gradient_steps
+        stem, first_coupling = (products(part) * height * width for part in (self.stem, self.oscillators[0]))
+        forward, cut = stem + products(self.head), 0
+        for layer, (oscillators, readout) in enumerate(zip(self.oscillators, self.readouts, strict=True)):
+            if layer in (1, 2):
+                height, width = -(-height // 2), -(-width // 2)
+            coupling, transition = products(oscillators), products(self.transitions[layer - 1]) if layer else 0
+            forward += (2 * transition + steps * coupling + products(readout)) * height * width  # of state and drive
+            if kept:
+                cut += (2 * transition + (2 * max(steps - kept, 0) + 1) * coupling) * height * width
+        # The random state needs no gradient, and in training neither does the image.
+        return forward, 2 * forward - first_coupling, 3 * forward - (cut or first_coupling) - stem
 
     def other_gradients(self) -> Mapping[str, AbstractContextManager[None]]:
         """Offers the audit gradients through each layer's last steps alone. Earlier steps add mostly noise."""

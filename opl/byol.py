@@ -1,16 +1,10 @@
 """BYOL (Grill et al., NeurIPS 2020): each view predicts what a slow encoder makes of the other."""
 
 import copy
-import math
 
 from torch import Tensor, nn
 
 from opl.simsiam import Backbone, Encoder, negative_cosine, two_layers
-
-
-def rising_momentum(first: float, progress: float) -> float:
-    """tau = 1 - (1 - tau_base) (cos(pi k / K) + 1) / 2, where `progress` is k / K."""
-    return 1 - (1 - first) * (math.cos(math.pi * min(progress, 1)) + 1) / 2
 
 
 class BYOL(nn.Module):

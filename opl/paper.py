@@ -1,11 +1,10 @@
 """The OPL paper's tables as data: the commands behind each figure, and the figure that it prints."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     """The arguments of `fit` for each stage. A model without pretraining has None."""
 
     name: str
@@ -13,8 +12,7 @@ class Model:
     finetune: str
 
 
-@dataclass(frozen=True)
-class Evaluation:
+class Evaluation(NamedTuple):
     """The arguments of `validate`. With a `source`, that model's checkpoint follows them."""
 
     name: str
@@ -22,8 +20,7 @@ class Evaluation:
     source: Model | None = None
 
 
-@dataclass(frozen=True)
-class Figure:
+class Figure(NamedTuple):
     """One accuracy, by its name in `neurobust report`'s details, and the paper's percentage if it gives one."""
 
     model: Model
@@ -76,7 +73,7 @@ _MAIN, _ALONE = _attacked(_OPL, "86.81", "76.63 ± 0.76", seeds=5), _attacked(_A
 def _table_1() -> Iterator[Figure]:
     for figures in (_MAIN, _attacked(_OPL_100, None, "50.44")):
         yield from figures
-        yield from (replace(figure, evaluation=_RAND_8, paper=None) for figure in figures[:3])
+        yield from (figure._replace(evaluation=_RAND_8, paper=None) for figure in figures[:3])
 
 
 def _table_3() -> Iterator[Figure]:

@@ -40,13 +40,9 @@ def is_encoder(saved: StateDict) -> bool:
     return holds(saved) and _STEM not in saved.unwrapped([_STEM]).tensors
 
 
-def translate(source: str | Path | Mapping[str, Any]) -> dict[str, Tensor]:
+def translate(source: StateDict | str | Path | Mapping[str, Any]) -> dict[str, Tensor]:
     """Finds the AKOrN in a file or state dict and gives its weights our names."""
-    return renamed(StateDict.read(source))
-
-
-def renamed(saved: StateDict) -> dict[str, Tensor]:
-    """The AKOrN's weights under our names."""
+    saved = source if isinstance(source, StateDict) else StateDict.read(source)
     name, tensors = saved.name, _backbone(saved).tensors
     if _STEM not in tensors:
         raise InputError(f"{name} holds no AKOrN in its authors' layout: it has no conv0.weight.")

@@ -1,20 +1,10 @@
 """X-PhiNet (Ishikawa et al., ICLR 2025): SimSiam, plus a decoder that predicts what a slow encoder sees."""
 
 import copy
-from typing import NamedTuple
 
 from torch import Tensor
 
-from neurobust.training.averaging import ema_update
 from opl.simsiam import Backbone, Siamese, negative_cosine, two_layers
-
-
-class Losses(NamedTuple):
-    """The three terms for each image, each symmetric in the two views."""
-
-    cosine: Tensor
-    squared_error: Tensor
-    orientation: Tensor
 
 
 class XPhiNet(Siamese):
@@ -25,17 +15,13 @@ class XPhiNet(Siamese):
         self.decoder = two_layers(width, width // 4, width)
         self.slow_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
 
-    def forward(self, first: Tensor, second: Tensor, plain: Tensor) -> Losses:
+    def forward(self, first: Tensor, second: Tensor, plain: Tensor) -> dict[str, Tensor]:
         """With z = f(view), p = h(z) and s = f_long(plain): -cos(p1, z2), mean (g(p1) - s)^2 and -cos(p1, s)."""
         slow = self.slow_encoder(plain)
         z1, z2 = self.encoder(first), self.encoder(second)
         p1, p2 = self.predictor(z1), self.predictor(z2)
-        return Losses(
-            cosine=negative_cosine((p1, p2), (z2, z1)),
-            squared_error=((self.decoder(p1) - slow).square() + (self.decoder(p2) - slow).square()).mean(1) / 2,
-            orientation=negative_cosine((p1, p2), (slow, slow)),
-        )
-
-    def update_slow_encoder(self, momentum: float) -> None:
-        """slow <- momentum slow + (1 - momentum) fast. BatchNorm statistics stay the slow encoder's own."""
-        ema_update(self.slow_encoder, self.encoder, 1 - momentum)
+        return {
+            "cosine": negative_cosine((p1, p2), (z2, z1)),
+            "squared_error": ((self.decoder(p1) - slow).square() + (self.decoder(p2) - slow).square()).mean(1) / 2,
+            "orientation": negative_cosine((p1, p2), (slow, slow)),
+        }

@@ -49,12 +49,12 @@ class PCnetPurifier(Method):
             stored = checkpoints.read(classifier)
             classifier = stored.restore()
             self.sources["classifier"] = stored.recipe
-        self._given_weights: str | None = getattr(classifier, "weights_in_use", None)
+        self._given = classifier is not None
+        if isinstance(classifier, Method) and not classifier.gives_logits:
+            raise InputError(f"The classifier is a {type(classifier).__name__}, from pretraining. Fine-tune it first.")
+        self._given_weights = classifier.weights_in_use if isinstance(classifier, Method) else None
         if self._given_weights and "classifier" in self.sources:
             self.sources["classifier"] |= {"weights_in_use": self._given_weights}
-        self._given = classifier is not None
-        if not getattr(classifier, "gives_logits", True):
-            raise InputError(f"The classifier is a {type(classifier).__name__}, from pretraining. Fine-tune it first.")
         if isinstance(classifier, Classifier):
             classifier = classifier.network if classifier.use_ema else classifier.learner
         self.classifier = stored_classifier if classifier is None else classifier
@@ -69,7 +69,6 @@ class PCnetPurifier(Method):
 
     @property
     def weights_in_use(self) -> str | None:
-        """Which of its sets of weights the classifier's checkpoint gave, if it had several. Reports state it."""
         return self._given_weights if self._given else self.sources.get("classifier", {}).get("weights_in_use")
 
     def _keep_given_classifier(self, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
@@ -106,7 +105,6 @@ class PCnetPurifier(Method):
 
     def on_train_start(self) -> None:
         """Fits a purifier that needs all the images at once. Its epochs then only log their energy."""
-        super().on_train_start()
         if not isinstance(self.network, FittedPurifier):
             return
         loader = self.trainer.train_dataloader

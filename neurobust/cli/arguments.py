@@ -3,53 +3,43 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from neurobust.attacks.adversary import Adversary
-from neurobust.cli.importing import model_for
 from neurobust.configs import presets
-from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
-from neurobust.runtime.settings import class_path, describe
+from neurobust.runtime.settings import OWN_PACKAGES, class_path, describe
 from neurobust.storage import checkpoints
 from neurobust.storage.migrations import with_public_names
 from neurobust.storage.state_dicts import StateDict
+from neurobust.training.method import Method
 from neurobust.training.resuming import TRAINER_SETTINGS
 
 _CONFIG_FLAGS = ("-c", "--config")
-_CLASS_KEYS = ("trust", "class_path", "model", "data", "network")
+_CLASS_KEYS = ("trust", "class_path", "model", "data", "network", "norm")
 _GROUPS = ("model", "data", "trainer", "robustness", "knn")
 
 
-@dataclass(frozen=True)
 class CommandLine:
-    """The configs that `-c` named, read, and every other word in its order."""
+    """The `configs` that `-c` named, read, and as `flags` every other word in its order."""
 
-    command: str
-    configs: list[dict[str, Any]]
-    flags: list[str]
-
-    @classmethod
-    def read(cls, arguments: Sequence[str]) -> "CommandLine":
-        configs, flags, words = [], [], iter(arguments[1:])
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.command, self.fitting, words = arguments[0], arguments[0] != "validate", iter(arguments[1:])
+        self.configs: list[dict[str, Any]] = []
+        self.flags: list[str] = []
         for word in words:
             flag, equals, value = word.partition("=")
             if flag in _CONFIG_FLAGS:
-                configs.append(_read_config(value if equals else next(words, "")))
+                self.configs.append(_read_config(value if equals else next(words, "")))
             else:
-                flags += (
-                    [flag, value]
-                    if equals and flag.lstrip("-").rpartition(".")[2] in (*_CLASS_KEYS, "ckpt_path", "weights")
-                    else [word]
-                )
-        return cls(arguments[0], configs, flags)
+                read_here = flag.lstrip("-").rpartition(".")[2] in (*_CLASS_KEYS, "ckpt_path", "weights")
+                self.flags += [flag, value] if equals and read_here else [word]
 
     def named_classes(self) -> set[str]:
         """The classes that the user named, on the command line or in a config. These are trusted."""
@@ -76,13 +66,15 @@ class CommandLine:
         return None if not given or given[-1] in (None, "null") else str(given[-1])
 
     def for_parser(self) -> list[str]:
+        for package in OWN_PACKAGES:  # the parser takes the bare names of classes that have been imported
+            import_module(package)
         stored = self.checkpoint
-        configs = [_stored_config(stored, self.command), *self.configs] if stored else self.configs
-        configs = [model_for(self.weights), *configs] if self.weights else configs
+        configs = [_stored_config(stored, self.fitting), *self.configs] if stored else self.configs
+        configs = [{"model": _model_for(self.weights)}, *configs] if self.weights else configs
         # The parser reads these as YAML, which refuses JSON's escapes for characters such as emoji.
         texts = [json.dumps(config, default=str, ensure_ascii=False) for config in configs]
         words = [word for text in texts for word in ("--config", text)]
-        return [self.command, *words, *self.flags, *(["--ckpt_path", str(stored.path)] if stored else [])]
+        return [*words, *self.flags, *(["--ckpt_path", str(stored.path)] if stored else [])]
 
 
 class _Loader(yaml.SafeLoader):
@@ -116,24 +108,25 @@ def _read_config(name: str) -> dict[str, Any]:
     return with_public_names({key: value for key, value in config.items() if value is not None or key not in _GROUPS})
 
 
-def _stored_config(stored: checkpoints.Checkpoint, command: str) -> dict[str, Any]:
+def _model_for(weights: StateDict) -> dict[str, Any]:
+    """The method that knows the file's layout, with the settings that it reveals. Otherwise, a plain classifier."""
+    methods = [Method]
+    for method in methods:
+        if (settings := method.config_for(weights)) is not None:
+            return {"class_path": class_path(method), "init_args": settings}
+        methods += method.__subclasses__()
+    return {"class_path": "neurobust.Classifier"}
+
+
+def _stored_config(stored: checkpoints.Checkpoint, fitting: bool) -> dict[str, Any]:
     """The checkpoint's settings. They are rebuilt first, so the parser sees only classes that passed its checks."""
     config = {"model": describe(stored.restore())}
     if stored.data is not None:
         config["data"] = describe(stored.build(stored.data))
-    if command == "fit":
+    if fitting:
         config["trainer"] = {name: stored.run["trainer"][name] for name in TRAINER_SETTINGS}
         config["seed_everything"] = int(stored.run["seed"] or 0)
-    return _as_config(config)
-
-
-def _as_config(description: Any) -> Any:
-    """The parser takes an augmentation or an adversary as its fields alone."""
-    if not isinstance(description, dict):
-        return description
-    if description.get("class_path") in (class_path(Augmentation), class_path(Adversary)):
-        return description["init_args"]
-    return {key: _as_config(value) for key, value in description.items()}
+    return config
 
 
 def _class_names(value: Any, key: Any = None) -> Iterator[str]:

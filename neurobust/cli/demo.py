@@ -1,6 +1,7 @@
 """Trains three models on the bundled sample of MNIST and attacks them, in a few minutes on two cores."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _EFFORT = 0.2
 
 def run_demo(folder: Path) -> Comparison:
     """Writes a checkpoint and a report for each model into its own subfolder."""
-    data = Npz(MNIST_SAMPLE, batch_size=64, held_out=0)
+    data, oscillators = Npz(MNIST_SAMPLE, batch_size=64, held_out=0), partial(AKOrN, channels=8, in_channels=1)
 
     def train(key: str, title: str, model: Method, **settings: Any) -> Path:
         print(f"Training {title}", flush=True)
@@ -57,9 +58,6 @@ def run_demo(folder: Path) -> Comparison:
         )
         report.save(folder / key)
         return report
-
-    def oscillators() -> AKOrN:
-        return AKOrN(channels=8, in_channels=1)
 
     with quiet_lightning(logging.WARNING):
         seed_everything(0, verbose=False)

@@ -8,10 +8,10 @@ from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.report.tables import as_text
 from neurobust.training.method import Method
-from opl.flops import training_flops
 
 
-def _images_seen(data: ImageData, trainer: Namespace) -> int:
+def training_cost(model: Method, data: ImageData, trainer: Namespace) -> str:
+    """A table of the FLOPs of training, without validation."""
     batches, limit = len(data.train_dataloader()), trainer.limit_train_batches
     if limit is not None:
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
@@ -21,11 +21,7 @@ def _images_seen(data: ImageData, trainer: Namespace) -> int:
         totals.append(epochs * batches + steps * trainer.accumulate_grad_batches)
     if not totals:
         raise InputError("A count of FLOPs needs an end: set max_epochs or max_steps.")
-    return min(totals) * min(data.batch_size, len(data.train_split))
-
-
-def training_cost(model: Method, data: ImageData, trainer: Namespace) -> str:
-    """A table of the FLOPs of training, without validation."""
-    each, images = training_flops(model, data.shape_settings()["image_shape"]), _images_seen(data, trainer)
+    images = min(totals) * min(data.batch_size, len(data.train_split))
+    each = model.training_flops(data.shape_settings()["image_shape"])
     figures = {"FLOPs an image": f"{each:.4e}", "images seen": f"{images:,}", "training FLOPs": f"{each * images:.3e}"}
     return as_text([{"model": type(model).__name__, **figures}])

@@ -3,14 +3,13 @@
 import re
 from typing import Any, NoReturn
 
-from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from neurobust.errors import InputError
 
 _HINT = "See --help, --model.help CLASS or --data.help CLASS for the options."
-_NOISE = ("Does not validate against", "Subtypes:", "Errors:", "Expected a <class 'NoneType'>", "Given value", _HINT)
-_OTHER_BACKBONE = re.compile(r" ?Import path \S+ does not correspond to a subclass of (AKOrN|ResNet)\.?")
+NOISE = ("Does not validate against", "Subtypes:", "Errors:", "Expected a <class 'NoneType'>", "Given value", _HINT)
+_OTHER_CLASS = re.compile(r" ?Import path \S+ does not correspond to a subclass of \w+\.?")
 _NOT_A_FILE = re.compile(r" *Expected a path but \S+ either not accessible or invalid(?= \S)")
 _NO_METHOD = "model: Option 'network' is not accepted"
 _IF_MISSING = {
@@ -26,23 +25,14 @@ class Parser(LightningArgumentParser):
         # An abbreviation would turn some misspelt options into other ones.
         super().__init__(*args, allow_abbrev=False, **kwargs)
 
-    def instantiate(self, *args: Any, **kwargs: Any) -> Namespace:
-        """Shortens a constructor's error too, which comes with a list of types and the whole config."""
-        try:
-            return super().instantiate(*args, **kwargs)
-        except ValueError as error:
-            if not str(error).startswith(_NOISE):
-                raise
-            self.error(str(error).partition("\nGiven value type")[0], error)
-
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """jsonargparse lists every type it tried, at every level. Only the keys and the causes are kept."""
         lines = (line.strip(" -") for line in message.replace('Parser key "config":', "").splitlines())
-        text = " ".join(line for line in lines if not line.startswith(_NOISE))
+        text = " ".join(line for line in lines if not line.startswith(NOISE))
         text = re.sub(r'Parser key "([^"]*)":', r"\1:", _NOT_A_FILE.sub("", text)).strip()
         if text.rstrip(".") == _NO_METHOD:
             text += " Give its weights with --weights, or name a method before it, as in --model Classifier."
-        if not (rest := _OTHER_BACKBONE.sub("", text).strip()).endswith(":"):
+        if not (rest := _OTHER_CLASS.sub("", text).strip()).endswith(":"):
             text = rest
         missing = text.partition("required")[2]
         advice = next((advice for key, advice in _IF_MISSING.items() if key in missing), "")

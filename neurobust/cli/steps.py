@@ -33,7 +33,7 @@ class Step:
     def folder(self) -> Path:
         """It depends on what the configs hold, so a changed preset is never taken for finished work. Nor is an
         evaluation by another release, whose attacks may be weaker."""
-        line = CommandLine.read([word.folder.name if isinstance(word, Step) else word for word in self.words])
+        line = CommandLine([word.folder.name if isinstance(word, Step) else word for word in self.words])
         settings = json.dumps([line.configs, line.flags, self.kind == "validate" and version("neurobust")], default=str)
         return self.root / f"{self.kind}-{hashlib.sha256(settings.encode()).hexdigest()[:10]}"
 

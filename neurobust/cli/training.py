@@ -4,30 +4,29 @@ import inspect
 import pkgutil
 import signal
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
-import opl  # noqa: F401  # imported so that --model and --data take bare class names
-import pcdefense  # noqa: F401
 from neurobust.callbacks import KNNProbe, Robustness
 from neurobust.cli.arguments import CommandLine
 from neurobust.cli.flops import training_cost
-from neurobust.cli.importing import import_weights
-from neurobust.cli.parser import Parser
-from neurobust.cli.precision import default_precision
-from neurobust.cli.run_folder import RunFolder
-from neurobust.data import ImageData, own, published  # noqa: F401
+from neurobust.cli.parser import NOISE, Parser
+from neurobust.cli.run_folder import callbacks_for, listed, run_folder
+from neurobust.data import ImageData, own, published  # noqa: F401  # so that --data takes bare class names
 from neurobust.errors import InputError
 from neurobust.notices import quiet_lightning
-from neurobust.runtime.settings import is_own, record
+from neurobust.runtime.settings import arguments_of, is_own, record
 from neurobust.storage import SafeCheckpointIO, checkpoints
 from neurobust.training.method import Method
 
@@ -41,12 +40,11 @@ _TRAINER_DEFAULTS = {
 
 def run(arguments: list[str]) -> None:
     """Runs `fit`, `validate`, or `flops`, which takes the arguments of `fit`."""
-    counting = arguments[0] == "flops"
-    line = CommandLine.read(["fit", *arguments[1:]] if counting else arguments)
+    line = CommandLine(arguments)
     sys.path.append(str(Path.cwd()))  # a user's own model is usually in a file here
     with checkpoints.trusting(line.named_classes()), quiet_lightning():
         try:
-            (_Counting if counting else _CLI)(line)
+            _CLI(line).run()
         except MisconfigurationException as error:
             raise InputError(str(error)) from error
         except SIGTERMException:  # Lightning's own status is 0, which a script would take for a finished run
@@ -58,7 +56,7 @@ class _CLI(LightningCLI):
     datamodule: ImageData
 
     def __init__(self, line: CommandLine) -> None:
-        self._line = line
+        self._line, self._stage = line, "fit" if line.fitting else "validate"
         super().__init__(
             Method,
             ImageData,
@@ -66,17 +64,13 @@ class _CLI(LightningCLI):
             subclass_mode_data=True,
             args=line.for_parser(),
             parser_class=Parser,
-            parser_kwargs={"prog": "neurobust"},
+            parser_kwargs={"prog": f"neurobust {line.command}"},
             trainer_defaults=_TRAINER_DEFAULTS,
             seed_everything_default=0,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
+            run=False,
         )
-
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        stock = LightningCLI.subcommands()
-        return {name: stock[name] | {"weights_only"} for name in ("fit", "validate")}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(Robustness, "robustness")
@@ -94,69 +88,65 @@ class _CLI(LightningCLI):
             "other metric minimised. The default is val/accuracy, and val/loss in pretraining.",
         )
         parser.add_argument("--trust", action="append", help="A class of your own that a checkpoint may instantiate.")
-
-    def _parse_ckpt_path(self) -> None:
-        """The stock method lets a checkpoint beat the command line. Ours has come in as the first config."""
+        given = self.subcommands()[self._stage] | {"weights_only"}
+        self._stage_arguments = parser.add_method_arguments(Trainer, self._stage, skip={*given})
 
     def instantiate_classes(self) -> None:
         """Reads and checks every input, and only then makes the run's folder."""
-        assert self.subcommand is not None
-        config, parser = self.config[self.subcommand], self._parser(self.subcommand)
+        config = self.config
         try:
-            self.datamodule = parser.instantiate(Namespace(data=config.data), instantiate_groups=False).data
-            self.datamodule.setup(self.subcommand)
+            self.datamodule = self.parser.instantiate(Namespace(data=config.data), instantiate_groups=False).data
+            self.datamodule.setup(self._stage)
             if self._line.checkpoint is None:
                 _replace_defaults(config.model, self.datamodule.shape_settings())
             _replace_defaults(config.robustness.corruptions, {"root": str(self.datamodule.root)})
-            self.config_init = self.parser.instantiate(self.config, instantiators=[(_recording, nn.Module, True)])
-            built = self.config_init[self.subcommand]
-            self.model = built.model
-            self._check_model()
-            if self.subcommand == "fit" and built.trainer.precision is None and not built.trainer.plugins:
-                precision = default_precision(self.model, built.trainer.accelerator)
-                config.trainer.precision = built.trainer.precision = precision
-            self._prepare_run(self.subcommand, built)
+            self.config_init = self.parser.instantiate(config, instantiators=[(_recording, nn.Module, True)])
+            self.model = self.config_init.model
+            self._give_weights()
+            if self._line.command != "flops":
+                self._build_trainer(self.config_init.trainer)
         except (ValueError, TypeError) as error:
+            if str(error).startswith(NOISE):  # a constructor's error, with a list of types and the whole config
+                self.parser.error(str(error).partition("\nGiven value type")[0], error)
             raise InputError(str(error)) from error
 
-    def _prepare_run(self, command: str, built: Namespace) -> None:
-        with RunFolder(command, built, self.model, self.datamodule) as folder:
-            self.trainer = self._instantiate_trainer({**built.trainer, **folder.trainer_settings}, folder.callbacks)
-        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a plugin of the user's stays
-            self.trainer.strategy.checkpoint_io = SafeCheckpointIO()
-
-    def _check_model(self) -> None:
+    def _give_weights(self) -> None:
         self.model.check_fits(self.datamodule)
         if (stored := self._line.checkpoint) is not None:
-            self.model.check_checkpoint(stored, self.datamodule, self.subcommand == "fit")
+            self.model.check_checkpoint(stored, self.datamodule, self._line.fitting)
             checkpoints.load_weights(self.model, stored.weights, stored.path)
         elif self._line.weights is not None:
-            import_weights(self.model, self._line.weights, self.subcommand == "fit")
-        elif self.subcommand == "fit":
+            self.model.import_weights(self._line.weights, self._line.fitting)
+        elif self._line.fitting:
             self.model.start_fresh()
         else:
-            network = getattr(self.model, "network", self.model)
+            network = arguments_of(self.model).get("network", self.model)
             if is_own(type(network)) and network.state_dict():  # a user's may load its own weights
                 raise InputError("validate needs --ckpt_path or --weights, or this model's weights would be random.")
 
-    def fit(self, **arguments: Any) -> None:
-        self.trainer.fit(**arguments, weights_only=True)
-        if self.trainer.is_global_zero:
-            saved = [Path(getattr(callback, "best_model_path", "")) for callback in self.trainer.checkpoint_callbacks]
-            print("".join(f"Checkpoint: {path}\n" for path in saved if path.is_file()), end="")
+    def _build_trainer(self, given: Namespace) -> None:
+        if self._line.fitting and given.precision is None and not given.plugins:
+            self.config.trainer.precision = given.precision = self.model.default_precision(given.accelerator)
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._stage}-{type(self.model).__name__}"
+        with run_folder(Path(given.default_root_dir or ".").expanduser() / name) as folder:
+            board = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
+            self.trainer = self.instantiate_trainer(
+                default_root_dir=folder,
+                logger=given.logger is not False and [board, *listed(given.logger)],
+                callbacks=callbacks_for(self.config_init, self.datamodule, self._line.fitting, folder),
+            )
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a plugin of the user's stays
+            self.trainer.strategy.checkpoint_io = SafeCheckpointIO()
 
-    def validate(self, **arguments: Any) -> None:
-        self.trainer.validate(**arguments, weights_only=True)
-
-
-class _Counting(_CLI):
-    """Builds what `fit` would, and prints its cost. It trains nothing and writes nothing."""
-
-    def _prepare_run(self, command: str, built: Namespace) -> None:
-        print(training_cost(self.model, self.datamodule, built.trainer))
-
-    def _run_subcommand(self, subcommand: str) -> None:
-        pass
+    def run(self) -> None:
+        if self._line.command == "flops":
+            print(training_cost(self.model, self.datamodule, self.config_init.trainer))
+            return
+        arguments = {name: self.config_init[name] for name in self._stage_arguments}
+        getattr(self.trainer, self._stage)(self.model, datamodule=self.datamodule, weights_only=True, **arguments)
+        for callback in self.trainer.checkpoint_callbacks if self.trainer.is_global_zero else ():
+            if (path := Path(getattr(callback, "best_model_path", ""))).is_file():
+                print(f"Checkpoint: {path}")
 
 
 def _recording(cls: type, *args: Any, **arguments: Any) -> Any:

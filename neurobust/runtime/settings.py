@@ -34,9 +34,26 @@ def recorded(init: _Init) -> _Init:
             if parameter.kind is parameter.VAR_KEYWORD:
                 named.update(named.pop(name))
         record(self, named)
-        init(self, *args, **kwargs)
+        init(*bound.args, **bound.kwargs)
 
     return cast(_Init, recording)
+
+
+def extending(base: type, **defaults: Any) -> Callable[[_Init], _Init]:
+    """As `recorded`, for an `__init__` that hands its `**settings` to `base`.
+
+    They join its signature, and so `--help` and checkpoints, with `defaults` in place of the base's own.
+    """
+
+    def decorate(init: _Init) -> _Init:
+        *own, _ = (signature := inspect.signature(init)).parameters.values()
+        for name, each in inspect.signature(base).parameters.items():
+            if name not in signature.parameters:
+                own.append(each.replace(kind=each.KEYWORD_ONLY, default=defaults.get(name, each.default)))
+        vars(init)["__signature__"] = signature.replace(parameters=own)
+        return recorded(init)
+
+    return decorate
 
 
 def is_describable(cls: type) -> bool:
@@ -83,6 +100,13 @@ def describe(value: Any) -> Any:
     return {"class_path": class_path(type(value)), "init_args": describe(arguments)}
 
 
+def without(settings: Any, *keys: str) -> Any:
+    """A copy of nested dicts that lacks these keys at every depth."""
+    if not isinstance(settings, dict):
+        return settings
+    return {key: without(value, *keys) for key, value in settings.items() if key not in keys}
+
+
 def at_least(minimum: float, **settings: float | None) -> None:
     """Refuses any of the named settings that is below `minimum`, or NaN. None passes."""
     for name, value in settings.items():
@@ -90,11 +114,11 @@ def at_least(minimum: float, **settings: float | None) -> None:
             raise InputError(f"{name} must be at least {minimum}, not {value}.")
 
 
-def one_of(choices: Collection[str], **settings: str) -> None:
+def one_of(choices: Collection[Any], **settings: Any) -> None:
     """Refuses any of the named settings that is not among `choices`."""
     for name, value in settings.items():
         if value not in choices:
-            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+            raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
 
 
 def require(kind: type, **settings: object) -> None:

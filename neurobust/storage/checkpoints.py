@@ -14,12 +14,13 @@ from torch import nn
 
 from neurobust.assets import bundled
 from neurobust.errors import InputError
-from neurobust.runtime.settings import OWN_PACKAGES, class_path, describe, is_describable, is_own, record
+from neurobust.runtime.settings import OWN_PACKAGES, class_path, is_describable, is_own, record, without
 from neurobust.storage.migrations import with_public_names
 
 FORMAT_VERSION = 2
 COST = "training_cost"  # its key in checkpoints, recipes and reports
-_KEY = "neurobust"
+KEY = "neurobust"  # our entry in a checkpoint of Lightning's
+_NOT_WHOLE = "{} is not a whole checkpoint: some of its entries are missing or damaged."
 
 _trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
 
@@ -39,11 +40,7 @@ class Checkpoint:
     def recipe(self) -> dict[str, Any]:
         """How the weights were trained and at what cost, apart from the seed and the paths of files."""
         run = {name: self.run.get(name) for name in ("trainer", "sources", COST)}
-        return _without_paths({"model": self.model, "data": self.data, **run})
-
-    def weights_under(self, prefix: str) -> dict[str, torch.Tensor]:
-        """The state dict of one submodule."""
-        return {key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)}
+        return without({"model": self.model, "data": self.data, **run}, "pretrained", "root")
 
     def build(self, description: Any, **extra: Any) -> Any:
         """The inverse of `describe`, for neurobust's own classes and the trusted ones."""
@@ -54,7 +51,7 @@ class Checkpoint:
         if "class_path" not in description:
             return {key: self.build(item) for key, item in description.items()}
         if not _is_object(description):
-            raise _not_whole(self.path)
+            raise InputError(_NOT_WHOLE.format(self.path))
         name, stored = description["class_path"], description["init_args"]
         if stored is None:
             raise InputError(
@@ -105,11 +102,6 @@ def trusting(classes: Iterable[str | type]) -> Iterator[None]:
         _trusted.reset(token)
 
 
-def stamp(checkpoint: dict[str, Any], model: nn.Module, data: object | None, run: Mapping[str, Any]) -> None:
-    """Adds the format version and the settings to a checkpoint that Lightning is about to save."""
-    checkpoint[_KEY] = describe({"format_version": FORMAT_VERSION, "model": model, "data": data, "run": run})
-
-
 def locate(name: str | Path) -> Path:
     """The file of that name, or if there is none, the bundled checkpoint."""
     path, known = Path(name).expanduser(), bundled()
@@ -137,58 +129,41 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
     return saved
 
 
-def read(path: str | Path) -> Checkpoint:
-    """Opens a checkpoint that neurobust saved."""
-    return parse(read_tensors(path), path)
-
-
-def is_checkpoint(saved: Mapping[str, Any]) -> bool:
-    """Whether neurobust saved this dict."""
-    return _KEY in saved
-
-
-def parse(saved: Mapping[str, Any], path: str | Path) -> Checkpoint:
-    """Finds neurobust's entries in the dict that was read from `path`."""
-    if not is_checkpoint(saved):
+def read(path: str | Path, saved: Mapping[str, Any] | None = None) -> Checkpoint:
+    """Opens a checkpoint that neurobust saved. `saved` is what the file holds, if that has been read already."""
+    saved = read_tensors(path) if saved is None else saved
+    if KEY not in saved:
         raise InputError(
             f"{path} was not saved by neurobust. Give a plain state dict to the command as --weights. In Python, "
             "AKOrN.from_reference reads those of AKOrN's authors."
         )
-    match with_public_names(saved[_KEY]), saved.get("state_dict"):
+    match with_public_names(saved[KEY]), saved.get("state_dict"):
         case {"format_version": int(version)}, _ if version > FORMAT_VERSION:
             raise InputError(
                 f"{path} has checkpoint format {version}, and this neurobust reads up to {FORMAT_VERSION}. "
                 "Upgrade neurobust."
             )
-        case {"format_version": int(), "model": model, "data": data, "run": run}, dict(weights) if (
-            # A bare string in place of either would reach the command's parser, which imports what it names.
-            _is_object(model) and (data is None or _is_object(data)) and _is_run(run)
-        ):
+        case {
+            "format_version": int(),
+            "model": model,
+            "data": data,
+            "run": {
+                "trainer": dict(),
+                "seed": int() | None,
+                "data": None | {"class_names": list(), "root": str(), "sizes": _},
+                "sources": dict(),
+            } as run,
+        }, dict(weights) if _is_object(model) and (data is None or _is_object(data)):
             return Checkpoint(Path(path).expanduser(), model, data, run, weights, bool(saved.get("optimizer_states")))
-    raise _not_whole(path)
+    raise InputError(_NOT_WHOLE.format(path))
 
 
 def _is_object(description: Any) -> bool:
+    """A bare string in its place would reach the command's parser, which imports what it names."""
     match description:
         case {"class_path": str(), "init_args": dict() | None}:
             return True
     return False
-
-
-def _is_run(run: Any) -> bool:
-    match run:
-        case {
-            "trainer": dict(),
-            "seed": int() | None,
-            "data": None | {"class_names": list(), "root": str(), "sizes": _},
-            "sources": dict(),
-        }:
-            return True
-    return False
-
-
-def _not_whole(path: str | Path) -> InputError:
-    return InputError(f"{path} is not a whole checkpoint: some of its entries are missing or damaged.")
 
 
 def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any) -> nn.Module:
@@ -206,12 +181,6 @@ def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any
             f"{path} is a pretraining checkpoint and classifies nothing yet. Fine-tune it with --model.pretrained."
         )
     return model.eval()
-
-
-def _without_paths(settings: Any) -> Any:
-    if not isinstance(settings, dict):
-        return settings
-    return {key: _without_paths(value) for key, value in settings.items() if key not in ("pretrained", "root")}
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, torch.Tensor], source: str | Path) -> None:

@@ -1,7 +1,8 @@
 """Outputs that are never lost or half-written: new folders, and files that appear whole."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,18 +12,15 @@ from neurobust.errors import InputError
 def new_folder(wanted: str | Path) -> Path:
     """Creates `wanted`, or `wanted-2`, `wanted-3` and so on if it is taken."""
     wanted = Path(wanted).expanduser().resolve()
-    path, number = wanted, 1
+    numbered = (wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted for number in count(1))
     try:
         wanted.parent.mkdir(parents=True, exist_ok=True)
         while True:
-            try:
-                path.mkdir()
+            with suppress(FileExistsError):
+                (path := next(numbered)).mkdir()
                 return path
-            except FileExistsError:
-                number += 1
-                path = wanted.with_name(f"{wanted.name}-{number}")
     except OSError as error:
-        raise InputError(f"Cannot create the folder {path}: {error}") from error
+        raise InputError(f"Cannot create the folder {wanted}: {error}") from error
 
 
 def empty_folder(wanted: str | Path) -> Path:

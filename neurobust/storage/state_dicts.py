@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from neurobust.errors import InputError
-from neurobust.storage.checkpoints import is_checkpoint, read_tensors
+from neurobust.storage.checkpoints import KEY, load_weights, read_tensors
 
 _CONTAINERS = ("model_state_dict", "state_dict", "model", "model_state", "net")
 _AVERAGE = "ema_model."
@@ -33,7 +33,7 @@ class StateDict:
         """Takes a bare state dict or one inside a dict, and from an EMA wrapper the averaged weights."""
         name = "The state dict" if isinstance(source, Mapping) else str(source)
         saved = source if isinstance(source, Mapping) else read_tensors(source)
-        if is_checkpoint(saved):
+        if KEY in saved:
             raise InputError(f"{name} is a neurobust checkpoint. Open it with --ckpt_path or neurobust.load.")
         saved = next((saved[key] for key in _CONTAINERS if isinstance(saved.get(key), Mapping)), saved)
         found = cls({str(key): value for key, value in saved.items() if isinstance(value, Tensor)}, name)
@@ -55,6 +55,6 @@ class StateDict:
                     return inner.unwrapped(wanted)
         return self
 
-    def fitted_to(self, network: nn.Module) -> dict[str, Tensor]:
-        """The tensors, named as this network names them if wrappers are all that differs."""
-        return self.unwrapped(network.state_dict().keys()).tensors
+    def load_into(self, network: nn.Module) -> None:
+        """Loads the tensors strictly, under this network's names if wrappers are all that differs."""
+        load_weights(network, self.unwrapped(network.state_dict().keys()).tensors, self.name)

@@ -1,8 +1,5 @@
 """Moving averages of a network's weights."""
 
-from collections.abc import Iterator
-from itertools import chain
-
 import torch
 from torch import Tensor, nn
 
@@ -13,17 +10,9 @@ def ema_update(slow: nn.Module, fast: nn.Module, share: float, buffers: bool = F
 
     With `buffers`, those of floats move too, and the others are copied.
     """
-
-    def tensors(network: nn.Module) -> Iterator[Tensor]:
-        return chain(network.parameters(), network.buffers() if buffers else ())
-
-    pairs = list(zip(tensors(slow), tensors(fast), strict=True))
+    pairs: list[tuple[Tensor, Tensor]] = list(zip(slow.parameters(), fast.parameters(), strict=True))
+    pairs += zip(slow.buffers(), fast.buffers(), strict=True) if buffers else ()
     if floats := [pair for pair in pairs if pair[0].is_floating_point()]:
         torch._foreach_lerp_([old for old, _ in floats], [new for _, new in floats], share)
     if others := [pair for pair in pairs if not pair[0].is_floating_point()]:
         torch._foreach_copy_([old for old, _ in others], [new for _, new in others])
-
-
-def newest_share(decay: float, step: int) -> float:
-    """The share that makes the average after `step` steps weigh step k by decay^(step - k), and the start by 0."""
-    return (1 - decay) / (1 - decay**step)

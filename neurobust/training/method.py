@@ -1,25 +1,35 @@
 """What every trainable method shares: self-describing checkpoints, a check of the data, and metrics."""
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Protocol, Self, cast, runtime_checkable
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.accelerators import CUDAAccelerator
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
+from neurobust.callbacks.cost import CostMeter, with_sources
+from neurobust.callbacks.divergence import DivergenceCheck
 from neurobust.data import ImageData
 from neurobust.errors import InputError
 from neurobust.runtime.seeds import derive_seed
-from neurobust.runtime.settings import arguments_of
+from neurobust.runtime.settings import arguments_of, describe, without
 from neurobust.storage import checkpoints
+from neurobust.storage.checkpoints import COST, FORMAT_VERSION, KEY
+from neurobust.storage.state_dicts import StateDict
 from neurobust.training import resuming
-from neurobust.training.metering import COST, Meter, with_sources
+
+
+@runtime_checkable
+class Large(Protocol):
+    """A network that a GPU trains faster in bfloat16."""
+
+    def suits_bfloat16(self, attacked: bool) -> bool:
+        """Whether it learns as well in it, with or without an adversary."""
 
 
 class Method(LightningModule):
@@ -29,8 +39,6 @@ class Method(LightningModule):
         gives_logits: Whether `forward` classifies images, and so can be attacked.
         monitors: The logged metrics that can pick the best checkpoint, the default first.
         sources: The recipes of other checkpoints that this module took weights from.
-        history: The recipe of the checkpoint that a Trainer loaded into this module.
-        training_seed: That checkpoint's seed.
     """
 
     gives_logits = True
@@ -40,19 +48,37 @@ class Method(LightningModule):
         super().__init__()
         self.means = nn.ModuleDict()
         self.sources: dict[str, Any] = {}
-        self.history: dict[str, Any] | None = None
-        self.training_seed: int | None = None
-        self._resumed_at = 0
-        self._meter: Meter | None = Meter()  # None after a checkpoint that does not say what it cost
+        self._origin: dict[str, Any] = {}
+        self._resumed_at, self._meter = 0, CostMeter()
+
+    def default_precision(self, accelerator: Any, attacked: bool = False) -> str:
+        """What `fit` uses unless it is told another: bf16-mixed for `Large` networks on a GPU that has it."""
+        answers = [part.suits_bfloat16(attacked) for part in self.modules() if isinstance(part, Large)]
+        cuda = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
+        wanted = self.automatic_optimization and answers and all(answers) and cuda and torch.cuda.is_available()
+        return "bf16-mixed" if wanted and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
+
+    def training_flops(self, shape: Sequence[int]) -> int:
+        """The cost of one training step on one image of this shape, for `neurobust flops`."""
+        raise InputError(f"A {type(self).__name__} does not count its FLOPs. Classifiers and pretraining do.")
 
     @property
-    def training_cost(self) -> dict[str, Any] | None:
-        """The `images`, `seconds` and `cpu_seconds` of training so far, and those of its `sources`, if known."""
-        return with_sources(self._own_cost(), self.sources)
+    def weights_in_use(self) -> str | None:
+        """Which weights `forward` uses, if there was a choice. Reports state it."""
+        return None
 
-    def _own_cost(self) -> dict[str, Any] | None:
-        cost = self._meter and self._meter.reading()
-        return cost if cost and cost["images"] else None
+    def provenance(self) -> dict[str, Any]:
+        """What a report says about where the weights came from, as arguments of its `Subject`."""
+        return {**self._origin, COST: with_sources(self._meter.totals, self.sources)}
+
+    @classmethod
+    def config_for(cls, saved: StateDict) -> dict[str, Any] | None:
+        """The arguments that a file of `--weights` reveals, if it is in a layout that only this class knows."""
+        return None
+
+    def import_weights(self, saved: StateDict, fitting: bool = True) -> None:
+        """Takes the weights of a file that neurobust did not save."""
+        raise InputError(f"--weights is for the network of a classifier, not for a {type(self).__name__}.")
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -86,57 +112,16 @@ class Method(LightningModule):
     def start_fresh(self) -> None:
         """Reads starting weights from elsewhere, unless the module already has its own."""
 
-    def on_train_start(self) -> None:
-        if self._meter:
-            self._meter.start()
-
-    def on_train_batch_start(self, batch: Sequence[Tensor], index: int) -> None:
-        if self._meter:
-            self._meter.count(len(batch[0]) * self.trainer.world_size)
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, dict) else None
-        if self.trainer.scaler is not None:  # it skips a step that overflows in float16, and training goes on
-            return
-        if loss is not None and not self.trainer.strategy.reduce_boolean_decision(bool(loss.isfinite())):
-            raise self._diverged("the loss")
-
-    def _diverged(self, what: str) -> InputError:
-        return InputError(
-            f"Training diverged: {what} is not finite at step {self.global_step}. The checkpoints saved so far are "
-            "kept. Lower the learning rate or set gradient_clip_val."
-        )
-
-    def on_validation_start(self) -> None:
-        if self._meter:
-            self._meter.stop()
-
-    def on_validation_end(self) -> None:
-        if self._meter and self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.sanity_checking:
-            self._meter.start()
-
-    def on_train_end(self) -> None:
-        if self._meter:
-            self._meter.stop()
-
-    def total_steps(self, needed_by: str) -> float:
-        """The optimiser steps of the whole fit."""
-        if not 1 <= (steps := self.trainer.estimated_stepping_batches) < math.inf:
-            raise InputError(f"{needed_by} needs an end: set max_epochs or max_steps.")
-        return steps
+    def configure_callbacks(self) -> list[Callback]:
+        return [DivergenceCheck(), self._meter] if self.trainer.state.fn == "fit" else []
 
     def validation_step(self, batch: Sequence[Tensor], index: int) -> None:
-        self._evaluate_in_full_precision("val", *batch)
+        with torch.autocast(batch[0].device.type, enabled=False):  # clean and attacked figures need one arithmetic
+            self.evaluate_batch("test" if self.trainer.testing else "val", *batch)
 
-    def test_step(self, batch: Sequence[Tensor], index: int) -> None:
-        self._evaluate_in_full_precision("test", *batch)
+    test_step = validation_step
 
-    def _evaluate_in_full_precision(self, stage: str, images: Tensor, labels: Tensor) -> None:
-        """Clean and attacked figures need one arithmetic, whichever the training uses."""
-        with torch.autocast(images.device.type, enabled=False):
-            self.evaluate_batch(stage, images, labels)
-
-    def evaluate_batch(self, stage: str, images: Tensor, labels: Tensor) -> None:
+    def evaluate_batch(self, stage: str, images: Tensor, labels: Tensor) -> Any:
         """Logs the metrics of a validation or test batch."""
         self.score(stage, self(images), labels)
 
@@ -160,31 +145,25 @@ class Method(LightningModule):
         mean.update(values)
         self.log(name, mean, prog_bar=shown, metric_attribute=f"means.{name}")
 
-    def _check_finite(self) -> None:
-        """A step can ruin the model after a finite loss, even with weights that are merely huge."""
-        broken = [name for name, weight in self.named_parameters() if not weight.isfinite().all()]
-        broken += [name for name, buffer in self.named_buffers() if buffer.isnan().any()]  # a mask may be infinite
-        if not math.isfinite(self.trainer.callback_metrics.get("val/loss", 0)):
-            broken.append("the validation loss")
-        if broken:
-            raise self._diverged(broken[0])
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._check_finite()
+        DivergenceCheck.before_saving(self)
         trainer = {name: getattr(self.trainer, name) for name in resuming.TRAINER_SETTINGS}
         trainer["gradient_clip_algorithm"] = getattr(trainer["gradient_clip_algorithm"], "value", None)
         data, seed = self._data(), os.environ.get("PL_GLOBAL_SEED")  # where seed_everything leaves it
         facts = data and resuming.facts_about(data)
         run = {"trainer": trainer, "seed": seed and int(seed), "data": facts, "sources": self.sources}
-        checkpoints.stamp(checkpoint, self, data, run | {COST: self._own_cost()})
+        run[COST] = self._meter.totals or None
+        checkpoint[KEY] = describe({"format_version": FORMAT_VERSION, "model": self, "data": data, "run": run})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoints.parse(checkpoint, self.trainer.ckpt_path or "The checkpoint")
-        fitting = self.trainer.state.fn == TrainerFn.FITTING
+        stored = checkpoints.read(self.trainer.ckpt_path or "The checkpoint", checkpoint)
+        fitting = self.trainer.state.fn == "fit"
         self.check_checkpoint(stored, self._data(), fitting)
         self.sources = {**stored.run["sources"], **self.sources}
-        self.history, self.training_seed = {**stored.recipe, "sources": self.sources}, stored.run["seed"]
-        self._meter = Meter(stored.run[COST]) if stored.run.get(COST) else None
+        recipe = without({**stored.recipe, "sources": self.sources}, COST)
+        network = describe(arguments_of(self).get("network"))  # flags may have changed it since, as `draws` does
+        self._origin = {"training": {**recipe, "network": network}, "training_seed": stored.run["seed"]}
+        self._meter.totals = stored.run.get(COST)
         if fitting:
             resuming.apply_settings(checkpoint, stored, arguments_of(self))
             self._resumed_at = checkpoint["global_step"]

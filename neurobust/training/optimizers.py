@@ -1,33 +1,78 @@
-"""The optimisers and schedules that a method can be given by name."""
+"""The optimisers and schedules that can be given by name, and the base of the methods that use them."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from neurobust.data.augmentation import Augmentation
+from neurobust.errors import InputError
+from neurobust.runtime.settings import at_least, one_of, require
+from neurobust.training.method import Method
 from neurobust.training.muon import Muon
 
 OptimizerName = Literal["adam", "sgd", "muon"]
 Schedule = Literal["constant", "cosine"]
+_NO_AUGMENTATION = Augmentation()
 
 
-def named(name: OptimizerName, weights: Iterable[Tensor], learning_rate: float, weight_decay: float) -> Optimizer:
-    if name == "sgd":
-        return SGD(weights, learning_rate, momentum=0.9, weight_decay=weight_decay)
-    return (Muon if name == "muon" else adam)(weights, learning_rate, weight_decay)
+class GradientMethod(Method):
+    """A method that one optimiser trains on augmented images.
 
+    Args:
+        optimizer: Adam, SGD with momentum 0.9, or Muon, which leaves all but the convolutions to Adam.
+        learning_rate: The optimiser's step size, at its peak.
+        weight_decay: L2 penalty on every weight. Muon instead shrinks the convolutions by this times its step size.
+        schedule: Keep the learning rate, or let it fall to zero along a cosine by the end of training.
+        augmentation: Applied to each training batch. In pretraining, it makes each of the two views.
+    """
 
-def scheduled(optimizer: Optimizer, schedule: Schedule, total_steps: Callable[[str], float]) -> Any:
-    """The optimiser and its schedule, as `configure_optimizers` returns them."""
-    if schedule == "constant":
-        return optimizer
-    steps = total_steps("The cosine schedule")
-    cosine = LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * min(step / steps, 1))) / 2)
-    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
+    def __init__(
+        self,
+        optimizer: OptimizerName = "adam",
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.0,
+        schedule: Schedule = "constant",
+        augmentation: Augmentation = _NO_AUGMENTATION,
+    ) -> None:
+        super().__init__()
+        require(Augmentation, augmentation=augmentation)
+        one_of(get_args(OptimizerName), optimizer=optimizer)
+        one_of(get_args(Schedule), schedule=schedule)
+        at_least(0, learning_rate=learning_rate, weight_decay=weight_decay)
+        self.optimizer_name, self.schedule, self.augmentation = optimizer, schedule, augmentation
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+
+    def trained_weights(self) -> Iterable[Tensor]:
+        return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def total_steps(self, needed_by: str) -> float:
+        """The optimiser steps of the whole fit."""
+        if not 1 <= (steps := self.trainer.estimated_stepping_batches) < math.inf:
+            raise InputError(f"{needed_by} needs an end: set max_epochs or max_steps.")
+        return steps
+
+    def configure_optimizers(self) -> Any:
+        build: Any = {"adam": adam, "sgd": partial(SGD, momentum=0.9), "muon": Muon}[self.optimizer_name]
+        optimizer = build(self.trained_weights(), self.learning_rate, weight_decay=self.weight_decay)
+        if self.schedule == "constant":
+            return optimizer
+        steps = self.total_steps("The cosine schedule")
+        cosine = LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * min(step / steps, 1))) / 2)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        earlier = self.global_step
+        super().optimizer_step(*args, **kwargs)
+        self.update_averages(earlier)
+
+    def update_averages(self, earlier_steps: int) -> None:
+        """Moves any moving average of the weights, after each step of the optimiser."""
 
 
 def adam(weights: Iterable[Tensor], learning_rate: float, weight_decay: float = 0.0) -> Adam:

@@ -57,14 +57,12 @@ def check_resumable(stored: Checkpoint, arguments: Mapping[str, Any]) -> None:
 def apply_settings(saved: dict[str, Any], stored: Checkpoint, arguments: Mapping[str, Any]) -> None:
     """Writes changed settings into the saved optimiser, whose own would otherwise silently win."""
     old = stored.model["init_args"] or {}
-    changed = {
-        name: value for name, value in arguments.items() if isinstance(value, int | float) and old.get(name) != value
-    }
-    for group in (group for state in saved["optimizer_states"] for group in state["param_groups"]):
-        if "weight_decay" in changed:
-            group["weight_decay"] = changed["weight_decay"]
-        if "learning_rate" in changed:
-            progress = group["lr"] / old["learning_rate"] if old["learning_rate"] else 1
-            group["lr"] = progress * changed["learning_rate"]
-    for scheduler in saved["lr_schedulers"] if "learning_rate" in changed else []:
-        scheduler["base_lrs"] = [changed["learning_rate"]] * len(scheduler["base_lrs"])
+    groups = [group for state in saved["optimizer_states"] for group in state["param_groups"]]
+    if (decay := arguments.get("weight_decay")) != old.get("weight_decay", decay):
+        for group in groups:
+            group["weight_decay"] = decay
+    if (rate := arguments.get("learning_rate")) != (old_rate := old.get("learning_rate", rate)):
+        for group in groups:
+            group["lr"] = rate * (group["lr"] / old_rate if old_rate else 1)
+        for scheduler in saved["lr_schedulers"]:
+            scheduler["base_lrs"] = [rate] * len(scheduler["base_lrs"])

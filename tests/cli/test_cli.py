@@ -135,8 +135,8 @@ def test_a_users_class_is_instantiated_only_when_they_name_it(fit, cli, tmp_path
     "network",
     [
         {"class_path": "os.mkdir", "init_args": {"path": "ran"}},
-        {"class_path": "neurobust.checkpoints.Path", "init_args": {}},
-        {"class_path": "neurobust.outputs.new_folder", "init_args": {"wanted": "ran"}},
+        {"class_path": "neurobust.storage.checkpoints.Path", "init_args": {}},
+        {"class_path": "neurobust.storage.files.new_folder", "init_args": {"wanted": "ran"}},
         "some_module.Net",
     ],
 )

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from neurobust import Classifier
 from neurobust.attacks.adversary import Adversary
 from neurobust.networks import FCnet, ResNet
+from neurobust.training.flops import passes
 from opl import AKOrN, AKOrNClassifier, BYOLPretrain, SimSiamPretrain, XPhiNetPretrain
-from opl.flops import passes, training_flops
 from tests.reference.akorn import PlainAKOrN
 
 
@@ -26,26 +26,26 @@ def counted(work):
 def test_an_akorn_costs_what_its_plain_twin_does(n, steps, layers, height, width):
     plain, shape = PlainAKOrN(4, n, steps, layers, 3, 2).eval(), (2, height, width)
     assert passes(AKOrN(4, n, steps, layers, 3, 2), shape) == passes(plain, shape)
-    assert passes(plain, shape).training == counted(lambda: plain(torch.rand(1, *shape)).sum().backward())
+    assert passes(plain, shape)[2] == counted(lambda: plain(torch.rand(1, *shape)).sum().backward())
 
 
 @pytest.mark.parametrize("method", [XPhiNetPretrain, SimSiamPretrain, BYOLPretrain])
 def test_pretraining_costs_what_its_real_step_does(method):
     model, images = method(ResNet(18, 2), 8), torch.rand(2, 3, 16, 16)
     model.augmentation = nn.Identity()
-    assert 2 * training_flops(model, (3, 16, 16)) == counted(lambda: model.losses(images)["loss"].sum().backward())
+    assert 2 * model.training_flops((3, 16, 16)) == counted(lambda: model.losses(images)["loss"].sum().backward())
 
 
 def test_adversarial_training_pays_for_each_step_of_its_attack():
     model, images = Classifier(FCnet(), adversary=Adversary(steps=3)), torch.rand(1, 1, 28, 28)
     real = counted(lambda: model(model.adversary(model.network, images, torch.tensor([0]))).sum().backward())
-    assert training_flops(model, (1, 28, 28)) == real
+    assert model.training_flops((1, 28, 28)) == real
 
 
 def test_the_papers_settings_give_its_table_9():
     with torch.device("meta"):
         stages = AKOrNClassifier(), XPhiNetPretrain()
-    tuning, pretraining = (400 * 50_000 * training_flops(stage, (3, 32, 32)) for stage in stages)
+    tuning, pretraining = (400 * 50_000 * stage.training_flops((3, 32, 32)) for stage in stages)
     assert (f"{tuning:.2e}", f"{tuning + pretraining:.2e}") == ("1.19e+18", "3.99e+18")
 
 

@@ -22,6 +22,7 @@ from neurobust.data import MNIST
 from neurobust.networks import CNN
 from neurobust.runtime.jobs import Work
 from neurobust.storage import SafeCheckpointIO, checkpoints
+from neurobust.storage.jobs import SavedJobs
 from opl import AKOrNClassifier
 from pcdefense import PCnetPurifier
 from tests.miniature import TINY_AKORN, tiny_akorn
@@ -106,7 +107,7 @@ class Touch:
 
 def resume_an_evaluation(path):
     work = Work(0, torch.device("cpu"), Counter())
-    work.folder = Path()
+    work.store = SavedJobs(Path())
     work.once("job", int)
 
 
@@ -119,7 +120,7 @@ def resume_an_evaluation(path):
         PCnetPurifier,
         Transfer,
         lambda path: AKOrNClassifier(tiny_akorn(), path).start_fresh(),
-        lambda path: checkpoints.parse(SafeCheckpointIO().load_checkpoint(path, weights_only=False), path),
+        lambda path: checkpoints.read(path, SafeCheckpointIO().load_checkpoint(path, weights_only=False)),
         resume_an_evaluation,
     ],
     ids=["load", "load_from_checkpoint", "classifier", "transfer", "pretrained", "trainer", "resume_dir"],

@@ -88,7 +88,9 @@ def test_a_users_own_module_is_validated_from_a_bare_file(cli, digits, cnn, monk
 def test_a_wrappers_prefix_stays_where_the_network_has_it_too():
     network = nn.ModuleDict({"module": nn.Linear(1, 1)})
     for prefix in ("", "module.", "_orig_mod.module.", "model._orig_mod."):
-        assert_close(StateDict.read(prefixed(prefix, network.state_dict())).fitted_to(network), network.state_dict())
+        weights = {name: torch.rand_like(value) for name, value in network.state_dict().items()}
+        StateDict.read(prefixed(prefix, weights)).load_into(network)
+        assert_close(network.state_dict(), weights)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from neurobust.attacks import PGD, Adaptive, Target
 from neurobust.training.muon import Muon, orthogonalised
 from opl import AKOrN, reference
 from opl.fast.convolution import Convolution
-from opl.flops import passes
 from tests.reference.akorn import PlainAKOrN
 
 
@@ -101,7 +100,7 @@ def test_flops_leave_out_what_is_cut(kept):
     ours, plain = twins(2, kept)
     with FlopCounterMode(display=False) as counter:
         plain(torch.rand(1, 3, 8, 8)).sum().backward()
-    assert passes(ours, (3, 8, 8)).training == counter.get_total_flops()
+    assert ours.passes((3, 8, 8))[2] == counter.get_total_flops()
 
 
 @settings(max_examples=20)

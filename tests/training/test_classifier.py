@@ -15,8 +15,6 @@ from neurobust import Classifier, evaluate
 from neurobust.assets import MNIST_SAMPLE
 from neurobust.attacks import losses
 from neurobust.attacks.adversary import Adversary
-from neurobust.cli import training
-from neurobust.cli.precision import default_precision
 from neurobust.data import MNIST, Npz
 from neurobust.networks import CNN, FCnet, ResNet
 from neurobust.report import Comparison
@@ -133,9 +131,9 @@ def test_only_large_networks_on_a_gpu_with_bfloat16_default_to_it(cuda, native, 
     others = [Classifier(CNN()), PCnetPurifier(tiny_akorn()), Classifier(tiny_akorn(), adversary=Adversary())]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
-    assert {default_precision(model, "auto") for model in large} == {"bf16-mixed" if native else "32-true"}
-    assert {default_precision(model, "cpu") for model in large} == {"32-true"}
-    assert {default_precision(model, "auto") for model in others} == {"32-true"}
+    assert {model.default_precision("auto") for model in large} == {"bf16-mixed" if native else "32-true"}
+    assert {model.default_precision("cpu") for model in large} == {"32-true"}
+    assert {model.default_precision("auto") for model in others} == {"32-true"}
 
 
 def test_a_given_or_stored_precision_beats_the_default_and_scoring_stays_float32(fit, cli, monkeypatch):
@@ -146,7 +144,7 @@ def test_a_given_or_stored_precision_beats_the_default_and_scoring_stays_float32
     monkeypatch.setattr(
         Classifier, "score", lambda self, *args: seen.add((args[0], args[1].dtype)) or score(self, *args)
     )
-    monkeypatch.setattr(training, "default_precision", lambda *_: "bf16-mixed")
+    monkeypatch.setattr(Classifier, "default_precision", lambda *_: "bf16-mixed")
     default = fit("baseline/fc-mnist")
     assert precision_of(default) == "bf16-mixed" and "bf16-mixed" in (default / "config.yaml").read_text()
     assert seen == {("train", torch.bfloat16), ("val", torch.float32)}

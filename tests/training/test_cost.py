@@ -60,4 +60,4 @@ def test_a_report_states_both_stages_and_still_groups_repeats(trainer, data_root
 def test_the_cost_of_an_older_checkpoint_stays_unknown(stage, trainer):
     model, data = Classifier.load_from_checkpoint(FORMAT_1 / "cnn.ckpt"), Npz(FORMAT_1 / "noise.npz")
     getattr(trainer(max_epochs=2), stage)(model, datamodule=data, ckpt_path=FORMAT_1 / "cnn.ckpt")
-    assert model.training_cost is None
+    assert model.provenance()["training_cost"] is None

@@ -39,7 +39,7 @@ def test_xphinet_losses_and_their_gradients_follow_the_paper():
         sum(F.mse_loss(net.decoder(each), slow) for each in p) / 2,
         -(cosine(p[0], slow) + cosine(p[1], slow)) / 2,
     ]
-    for ours, theirs in zip(terms, expected, strict=True):
+    for ours, theirs in zip(terms.values(), expected, strict=True):
         gradients = [
             torch.autograd.grad(x, net.encoder.backbone.stem.weight, retain_graph=True) for x in (ours.mean(), theirs)
         ]
@@ -163,7 +163,7 @@ def test_accuracy_weighs_every_image_the_same(trainer, cnn, digits):
 def test_a_diverged_run_stops_before_it_saves(trainer, data_root, tmp_path):
     runner = trainer(callbacks=[ModelCheckpoint(tmp_path)], enable_checkpointing=True)
     with pytest.raises(InputError, match="diverged"):
-        runner.fit(Classifier(CNN(), "sgd", learning_rate=1e30), MNIST(data_root, batch_size=8))
+        runner.fit(Classifier(CNN(), optimizer="sgd", learning_rate=1e30), MNIST(data_root, batch_size=8))
     assert not list(tmp_path.glob("*.ckpt"))
 
 
