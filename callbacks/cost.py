@@ -19,14 +19,14 @@ class CostMeter(Callback):
     def __init__(self) -> None:
         self.totals: dict[str, Any] | None = {}
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._since = time.perf_counter(), time.process_time()
 
     on_validation_end = on_train_start
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         (wall, cpu), images = self._since, len(batch[0]) * trainer.world_size
-        self.on_train_start()
+        self.on_train_start(trainer, module)
         step = {"images": images, "seconds": self._since[0] - wall, "cpu_seconds": self._since[1] - cpu}
         if self.totals is not None:
             self.totals = {name: self.totals.get(name, 0) + value for name, value in step.items()}

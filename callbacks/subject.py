@@ -27,10 +27,12 @@ def own_data(trainer: Trainer) -> tuple[ImageData, str] | tuple[None, None]:
 def subject_of(trainer: Trainer, model: LightningModule, name: str | None = None) -> Subject:
     data, split = own_data(trainer)
     origin = model.provenance() if isinstance(model, Traceable) else {}
+    if trainer.ckpt_path is not None:
+        origin["checkpoint"] = str(trainer.ckpt_path)
     return Subject(
         name,
         data="unnamed" if data is None else data.title,
         split=split or ("test" if trainer.testing else "validation"),
         class_names=None if data is None else data.contents.class_names,
-        **origin | ({} if trainer.ckpt_path is None else {"checkpoint": str(trainer.ckpt_path)}),
+        **origin,
     )

@@ -118,7 +118,7 @@ class PCnetPurifier(Method):
             weight.copy_(self.trainer.strategy.broadcast(weight.cpu()))
 
     def training_step(self, batch: Sequence[Tensor], index: int) -> None:
-        for name, values in self.network.set_gradients(*batch, logits_of=self).items():
+        for name, values in self.network.set_gradients(batch[0], batch[1], logits_of=self).items():
             self.log_mean(f"train/{name}", values)
         for weight in self.network.parameters():
             if weight.grad is not None:

@@ -13,7 +13,7 @@ from neurobust.callbacks import Robustness
 from neurobust.callbacks.last_step import ValidateLastStep
 from neurobust.data import ImageData
 from neurobust.errors import InputError
-from neurobust.runtime.settings import describe, is_own, one_of
+from neurobust.runtime.settings import describe, one_of
 from neurobust.storage.files import new_folder
 
 
@@ -50,11 +50,7 @@ def callbacks_for(built: Namespace, data: ImageData, fitting: bool, folder: Path
     asked = robustness.attacks is not None or (wanted and model.gives_logits)
     if not validating and (built.monitor or (asked and robustness.every_n_epochs != 0)):
         raise InputError("A monitor or an attack needs validation images, and this run has none.")
-    for callback in callbacks:
-        if is_own(type(callback)) and hasattr(callback, "check") and not isinstance(callback, Robustness):
-            callback.check(model)
     if asked:
-        robustness.check(model, fitting)
         robustness.resume_dir = robustness.resume_dir or folder.parent / ".unfinished"
         callbacks.append(robustness)
     if built.knn.images and built.knn.suits(model, data):

@@ -19,6 +19,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 from neurobust.callbacks import KNNProbe, Robustness
+from neurobust.callbacks.batches import ImageCallback
 from neurobust.cli.arguments import CommandLine
 from neurobust.cli.flops import training_cost
 from neurobust.cli.parser import NOISE, Parser
@@ -130,11 +131,12 @@ class _CLI(LightningCLI):
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._stage}-{type(self.model).__name__}"
         with run_folder(Path(given.default_root_dir or ".").expanduser() / name) as folder:
             board = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
-            self.trainer = self.instantiate_trainer(
-                default_root_dir=folder,
-                logger=given.logger is not False and [board, *listed(given.logger)],
-                callbacks=callbacks_for(self.config_init, self.datamodule, self._line.fitting, folder),
-            )
+            loggers = given.logger is not False and [board, *listed(given.logger)]
+            callbacks = callbacks_for(self.config_init, self.datamodule, self._line.fitting, folder)
+            self.trainer = self.instantiate_trainer(default_root_dir=folder, logger=loggers, callbacks=callbacks)
+            for callback in callbacks:
+                if isinstance(callback, ImageCallback):  # it refuses a model that it has no use for
+                    callback.setup(self.trainer, self.model, self._stage)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a plugin of the user's stays
             self.trainer.strategy.checkpoint_io = SafeCheckpointIO()
 

@@ -61,7 +61,7 @@ def apply_settings(saved: dict[str, Any], stored: Checkpoint, arguments: Mapping
     if (decay := arguments.get("weight_decay")) != old.get("weight_decay", decay):
         for group in groups:
             group["weight_decay"] = decay
-    if (rate := arguments.get("learning_rate")) != (old_rate := old.get("learning_rate", rate)):
+    if (rate := arguments.get("learning_rate", 0)) != (old_rate := old.get("learning_rate", rate)):
         for group in groups:
             group["lr"] = rate * (group["lr"] / old_rate if old_rate else 1)
         for scheduler in saved["lr_schedulers"]:

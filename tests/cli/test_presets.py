@@ -4,15 +4,18 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import yaml
+from scipy.linalg import hadamard
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import neurobust
 from neurobust.configs import presets
 from neurobust.data import Npz
+from neurobust.data.published import CORRUPTIONS
 from tests.miniature import QUICK, TINY_AKORN, record_of
 from tests.paths import SHARED
 
@@ -66,20 +69,48 @@ def test_each_baseline_and_purifier_preset_trains_and_validates(preset, fit, cli
     assert record["threat"]["text"] == ("Linf 0.1" if "mnist" in preset else "Linf 8/255")
 
 
+@pytest.fixture
+def linear(cli):
+    """A linear model of ten orthogonal patterns of +1 and -1, and six images, of which the last is mislabelled.
+
+    An image is grey plus its class's pattern times an amplitude. It withstands a Linf budget below that amplitude,
+    and an L2 budget below sqrt(3072 / 2) times it: 0.5 stands for 3.25 / 255.
+    """
+    patterns = torch.tensor(hadamard(16)[1:11]).view(10, 1, 4, 4).float().expand(-1, 3, -1, -1)
+    patterns = F.interpolate(patterns, scale_factor=8)
+    images = 0.5 + torch.tensor([1, 3, 5, 12, 24, 24]).view(-1, 1, 1, 1) / 255 * patterns[:6]
+    np.savez("own.npz", train_x=images, train_y=[9] * 6, test_x=images, test_y=[0, 1, 2, 3, 4, 9])
+    torch.save({"dense.1.weight": patterns.flatten(1) / 30, "dense.1.bias": torch.zeros(10)}, "linear.pt")
+    model = ["-c", "baseline/fc-cifar10", "--weights=linear.pt", "--model.network.hidden=[]", "--model.learning_rate=0"]
+    return cli("fit", *model, "--data=Npz", "--data.root=own.npz", "--trainer.max_epochs=1") / "last.ckpt"
+
+
 @pytest.mark.parametrize("preset", SUITES)
-def test_each_suite_preset_writes_a_report(preset, fit, cli):
-    data = ["--data", "CIFAR100"] if "100" in preset else []
-    checkpoint = fit("baseline/fc-cifar10", "--model.network.hidden", "[4]", *data) / "last.ckpt"
-    source = ["--robustness.attacks.transfer.source", checkpoint] if "transfer" in preset else []
-    folder = cli("validate", "--ckpt_path", checkpoint, "-c", preset, *source, "--robustness.effort", 0.05)
-    record, wanted = record_of(folder), CONFIGS[preset]["robustness"]
-    suite = wanted.get("attacks", "audit")
+def test_each_suite_preset_finds_the_closed_form_of_a_linear_model(preset, linear, cli, data_root):
+    wanted = CONFIGS[preset]["robustness"]
+    words = ["--robustness.attacks.transfer.source", linear] if "transfer" in preset else []
+    words += ["--robustness.corruptions.root", data_root] if "corruptions" in wanted else []
+    folder = cli("validate", "--ckpt_path", linear, "-c", preset, *words)
+    record, suite = record_of(folder), wanted.get("attacks", "audit")
     assert record["suite"] == (suite if isinstance(suite, str) else "custom")
-    assert record["threat"]["norm"] == wanted.get("norm", "linf")
-    assert len(record["corruptions"]) == (75 if "corruptions" in wanted else 0)
-    assert len(record["curves"]["eps"]) == (5 if "eps_sweep" in wanted else 0)
-    assert [point["at"] for point in record["curves"]["noise"]] == wanted.get("noise_sweep", [])
     assert (folder / "report.html").stat().st_size > 1000
+
+    def right(rows):
+        return [round(6 * row["accuracy"]["value"]) for row in rows]
+
+    assert record["accuracy"]["expected"]["clean"]["value"] == pytest.approx(5 / 6)
+    assert min(right(record["attacks"]), default=None) == (None if suite == {} else 3 if "norm" in wanted else 2)
+    assert right(record["curves"]["eps"]) == ([5, 4, 3, 2, 1] if "eps_sweep" in wanted else [])
+    assert [point["at"] for point in record["curves"]["noise"]] == wanted.get("noise_sweep", [])
+    assert right(record["curves"]["noise"])[:2] == ([5, 5] if "noise_sweep" in wanted else [])
+
+    expected, model = {}, neurobust.load(linear)
+    for kind in CORRUPTIONS[:15] if "corruptions" in wanted else ():
+        pixels = np.load(data_root / ("CIFAR-100-C" if "100" in preset else "CIFAR-10-C") / f"{kind}.npy")
+        hits = model(torch.tensor(pixels).movedim(3, 1) / 255).argmax(1).view(5, 3) == torch.arange(3)
+        expected |= {(kind, severity): value for severity, value in enumerate(hits.double().mean(1).tolist(), 1)}
+    scored = {(row["kind"], row["severity"]): row["accuracy"]["value"] for row in record["corruptions"]}
+    assert scored == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", STACKS)

@@ -1,8 +1,10 @@
 """The fast paths work where their tools are missing, and the benchmark runs. Nothing here is timed."""
 
+import itertools
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -51,5 +53,23 @@ def test_the_benchmark_prints_a_row_for_each_task(capsys, monkeypatch, device):
     speed.main(["--device", device.type, "--channels", "2", "--oscillator-dim", "2", "--patience", "0"])
     rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
     assert len(rows) == 9
-    for *_, ours, plain, ratio, _, _ in rows:
-        assert float(ratio) == pytest.approx(float(plain) / float(ours), rel=0.02, abs=0.01)
+    assert all(float(ours) > 0 and float(plain) > 0 for *_, ours, plain, _, _, _ in rows)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_the_ratio_is_that_of_the_median_times_without_the_first_run(capsys, monkeypatch):
+    pytest.importorskip("torchattacks")
+    import speed
+
+    now = [0.0]
+
+    def job_of(*seconds):
+        durations = itertools.chain(seconds[:-1], itertools.repeat(seconds[-1]))
+        return lambda: lambda: now.__setitem__(0, now[0] + next(durations))
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(speed.logging, "disable", lambda level: None)
+    monkeypatch.setattr(speed.tasks, "gradient", lambda case: {"ours": job_of(9, 7, 2), "plain": job_of(1, 5)})
+    words = "--device cpu --tasks gradient --channels 2 --oscillator-dim 2 --batch 1 --patience 30"
+    speed.main(words.split())
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| ours | 2 | 2 | 1 | 2 | 5 | 2.50 |")

@@ -4,18 +4,21 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from bundle import bundle
+from PIL import Image
 from torch.testing import assert_close
 
 import neurobust
 from neurobust import InputError
-from neurobust.assets import bundled
+from neurobust.assets import MNIST_SAMPLE, bundled
 from neurobust.data import MNIST
 from neurobust.storage import checkpoints
 from opl import AKOrNClassifier, XPhiNetPretrain
 from tests.miniature import QUICK, record_of, tiny_akorn
+from tests.paths import SHARED
 
 
 def test_the_bundled_models_take_20_mb_at_most():
@@ -23,14 +26,30 @@ def test_the_bundled_models_take_20_mb_at_most():
 
 
 @pytest.mark.parametrize("name", bundled())
-def test_a_bundled_model_classifies_and_holds_no_optimiser_or_path(name, digits):
+def test_a_bundled_model_holds_no_optimiser_or_path(name):
     stored = checkpoints.read(name)
     assert not stored.has_optimizer and not re.search(r"'(/|~|[A-Z]:\\)", str([stored.model, stored.data, stored.run]))
-    on_digits = stored.data["class_path"].endswith(".MNIST")
-    images, labels = digits.test[:200] if on_digits else (torch.rand(2, 3, 32, 32), None)
-    logits = neurobust.load(name)(images)
-    assert logits.shape == (len(images), len(stored.run["data"]["class_names"])) and logits.isfinite().all()
-    assert labels is None or (logits.argmax(1) == labels).float().mean() > 0.93
+
+
+def cifar10_test_images(count):
+    if not (folder := SHARED / "data" / "cifar10").is_dir():
+        pytest.skip("needs CIFAR-10")
+    sheet = torch.tensor(np.array(Image.open(folder / "test.webp").convert("RGB")))  # 100 x 100 images
+    images = sheet.view(100, 32, 100, 32, 3).permute(0, 2, 4, 1, 3).flatten(0, 1)
+    return images[:count] / 255, torch.tensor(np.load(folder / "labels.npz")["labels"][50_000:][:count])
+
+
+@pytest.mark.parametrize("name", bundled())
+def test_a_bundled_model_is_as_accurate_on_real_images_as_its_page_says(name):
+    stated = {"cnn-mnist": 0.980, "pcnet-mnist": 0.955, "mixture-mnist": 0.988, "opl-cifar10": 0.83}[name]
+    if name.endswith("mnist"):  # on the first 400, and without a random draw
+        (images, labels), within = (each[:400] for each in map(np.load(MNIST_SAMPLE).get, ("test_x", "test_y"))), 0.003
+        images, labels = torch.tensor(images).view(-1, 1, 28, 28) / 255, torch.tensor(labels)
+    else:
+        (images, labels), within = cifar10_test_images(300), 0.05
+    with torch.no_grad():
+        accuracy = (neurobust.load(name)(images).argmax(1) == labels).double().mean().item()
+    assert accuracy == pytest.approx(stated, abs=within)
 
 
 def test_a_name_stands_wherever_a_checkpoint_does(cli, data_root):

@@ -1,13 +1,18 @@
 """Files that a release wrote must open in every later one. Add to fixtures/format-*; never change what is there."""
 
+import re
+import shutil
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import neurobust
+from neurobust.attacks.adversary import Adversary
 from neurobust.data import Npz
 from neurobust.report import Comparison
 from opl import AKOrN, AKOrNClassifier
+from tests.miniature import record_of
 from tests.paths import FIXTURES
 
 FORMAT_1 = FIXTURES / "format-1"
@@ -43,3 +48,47 @@ def test_a_format_1_pretraining_resumes(cli):
 def test_a_format_1_report_renders(tmp_path):
     report = neurobust.Report.load(FORMAT_1)
     assert f"{report.robust_accuracy:.1%}" in Comparison([report]).save(tmp_path).read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def old_files(cli, tmp_path):
+    """The saved configs name their data and checkpoints from the current folder."""
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+
+
+def class_paths(*texts):
+    return {name for text in texts for name in re.findall(r"class_path\W+([\w.]+)", str(text))}
+
+
+def test_the_saved_config_of_a_format_1_fit_repeats_it_and_resumes_it(old_files, cli):
+    again = cli("fit", "-c", "fit-config.yaml") / "last.ckpt"
+    assert_close(torch.load(again)["state_dict"], torch.load("fit.ckpt")["state_dict"], rtol=1e-3, atol=1e-5)
+    resumed = cli("fit", "-c", "fit-config.yaml", "--ckpt_path", "fit.ckpt", "--trainer.max_epochs", 2) / "best.ckpt"
+    model = neurobust.load(resumed)
+    assert (model.adversary, model.ema_decay, model.augmentation.shift) == (Adversary(eps=0.1, steps=1), 0.9, 1)
+    assert torch.load(resumed)["global_step"] == 2 * torch.load(again)["global_step"]
+
+
+def test_the_saved_config_of_a_resumed_format_1_run_repeats_it(old_files, cli):
+    run, expected = cli("fit", "-c", "resumed-config.yaml"), torch.load("resumed-stems.pt")
+    saved = torch.load(run / "last.ckpt")
+    assert_close({name: saved["state_dict"][name] for name in expected}, expected)
+    assert saved["neurobust"]["format_version"] == 2 and (run / "dynamics-step-2" / "phases.png").is_file()
+    assert class_paths(saved["neurobust"]["model"], saved["neurobust"]["data"]) == {
+        "neurobust.data.Npz",
+        "neurobust.data.augmentation.Augmentation",
+        "opl.AKOrN",
+        "opl.XPhiNetPretrain",
+    }
+
+
+def test_the_saved_config_of_a_format_1_evaluation_repeats_it_under_public_names(old_files, cli):
+    run = cli("validate", "-c", "validate-config.yaml")
+    pgd, transfer, square = (row["settings"]["init_args"] for row in record_of(run)["attacks"])
+    assert (pgd["steps"], transfer["pgd"]["init_args"]["steps"], square["queries"]) == (2, 2, 5)
+    assert (record_of(run)["threat"]["eps"], neurobust.Report.load(run).clean_accuracy) == (0.02, 0.75)
+    assert class_paths((run / "config.yaml").read_text(), record_of(run)) == {
+        *(f"neurobust.attacks.{name}" for name in ("PGD", "Square", "Transfer")),
+        *(f"neurobust.data.{name}" for name in ("Npz", "augmentation.Augmentation")),
+        *(f"opl.{name}" for name in ("AKOrN", "AKOrNClassifier", "DynamicsPictures")),
+    }

@@ -18,6 +18,7 @@ from neurobust.attacks.adversary import Adversary
 from neurobust.data import MNIST, Npz
 from neurobust.networks import CNN, FCnet, ResNet
 from neurobust.report import Comparison
+from neurobust.runtime.settings import describe
 from neurobust.training.optimizers import adam
 from opl import AKOrNClassifier, XPhiNetPretrain
 from pcdefense import PCnetPurifier
@@ -161,3 +162,15 @@ def test_a_run_that_max_steps_stops_within_an_epoch_has_a_best_checkpoint_and_re
         assert (saved["global_step"], saved["neurobust"]["run"]["trainer"]["check_val_every_n_epoch"]) == (3, stride)
     resumed = cli("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 6)
     assert torch.load(resumed / "last.ckpt")["global_step"] == 6
+
+
+@pytest.mark.parametrize("method", [AKOrNClassifier, XPhiNetPretrain])
+def test_inherited_settings_are_in_the_help_and_the_record_with_the_methods_own_defaults(method, cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("fit", "--model.help", method.__name__)
+    text = " ".join(capsys.readouterr().out.split())
+    assert "The optimiser's step size, at its peak. (type: float, default: 0.0001)" in text
+    model = method(tiny_akorn(), schedule="cosine")
+    stored = describe(model)["init_args"]
+    assert (stored["learning_rate"], stored["optimizer"], stored["schedule"]) == (1e-4, "adam", "cosine")
+    assert model.learning_rate == 1e-4 and stored["augmentation"]["init_args"]["flip"]
