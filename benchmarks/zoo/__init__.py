@@ -3,9 +3,12 @@
 - `HONEST`: models with known robustness and a usable gradient.
 - `HARD_IMAGES`: test images of three of them that gradient attacks miss and a MIP solver breaks.
 - `PUBLISHED`: other people's defences that hide their gradient, with their authors' weights.
+- `DEFENCES`: more that do, around briefly trained networks, each with an adaptive attack written by hand.
 """
 
 from zoo.case import Case
+from zoo.defences import DEFENCES, Defence
 from zoo.published import HARD_IMAGES, HONEST, PUBLISHED
+from zoo.scoring import expected_accuracy, plain_pgd
 
-__all__ = ["HARD_IMAGES", "HONEST", "PUBLISHED", "Case"]
+__all__ = ["DEFENCES", "HARD_IMAGES", "HONEST", "PUBLISHED", "Case", "Defence", "expected_accuracy", "plain_pgd"]
