@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from neurobust.cli.steps import Step
@@ -14,35 +13,22 @@ from neurobust.storage.files import new_folder
 from opl.paper import TABLES, Figure, Model
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Makes the steps of figures.
+def _validation(figure: Figure, seed: int, root: Path, data: list[str], further: Mapping[str, list[str]]) -> Step:
+    """The last step of a figure. `data` says where the data is, and `further` has the user's arguments by step."""
 
-    Attributes:
-        root: The folder of all steps.
-        data: The arguments that say where the data is.
-        changes: The user's further arguments, by the steps that they are for.
-    """
+    def fit(stage: str, arguments: str, *more: str | Step) -> Step:
+        given = (*data, "--seed_everything", str(seed), *further["fit"], *further[stage])
+        return Step(root, stage, ("fit", *arguments.split(), *more, *given))
 
-    root: Path
-    data: Sequence[str]
-    changes: Mapping[str, Sequence[str]]
-
-    def validation(self, figure: Figure, seed: int) -> Step:
-        words: list[str | Step] = ["validate", "--ckpt_path", self._trained(figure.model, seed)]
-        words += figure.evaluation.arguments.split()
-        if figure.evaluation.source is not None:
-            words.append(self._trained(figure.evaluation.source, seed))
-        return Step(self.root, "validate", (*words, *self.changes["validate"]))
-
-    def _trained(self, model: Model, seed: int) -> Step:
-        def fit(stage: str, arguments: str, *more: str | Step) -> Step:
-            given = (*self.data, "--seed_everything", str(seed), *self.changes["fit"], *self.changes[stage])
-            return Step(self.root, stage, ("fit", *arguments.split(), *more, *given))
-
+    def trained(model: Model) -> Step:
         if model.pretrain is None:
             return fit("finetune", model.finetune)
         return fit("finetune", model.finetune, "--model.pretrained", fit("pretrain", model.pretrain))
+
+    words: list[str | Step] = ["validate", "--ckpt_path", trained(figure.model), *figure.evaluation.arguments.split()]
+    if figure.evaluation.source is not None:
+        words.append(trained(figure.evaluation.source))
+    return Step(root, "validate", (*words, *further["validate"]))
 
 
 def _words(name: str, text: str) -> list[str]:
@@ -74,8 +60,10 @@ def reproduce(
     one_of(TABLES, table=table)
     at_least(1, seeds=seeds)
     data = [] if data_root is None else ["--data.root", str(Path(data_root).expanduser().resolve())]
-    plan = Plan(Path(out).expanduser(), data, {name: _words(name, text) for name, text in changes.items()})
-    validations = {each: [plan.validation(each, k) for k in range(seeds or each.seeds)] for each in TABLES[table]}
+    root, further = Path(out).expanduser(), {name: _words(name, text) for name, text in changes.items()}
+    validations = {
+        each: [_validation(each, k, root, data, further) for k in range(seeds or each.seeds)] for each in TABLES[table]
+    }
     waiting = {step.folder: step for steps in validations.values() for last in steps for step in last.outstanding()}
     for number, step in enumerate(waiting.values(), 1):
         print(f"# {number} of {len(waiting)}\n{step}", flush=True)
@@ -94,6 +82,6 @@ def reproduce(
     if changed:
         print(f"\nOurs are not at the paper's settings: {changed}")
     if not dry_run:
-        folder = new_folder(plan.root / table.rpartition("/")[2])
+        folder = new_folder(root / table.rpartition("/")[2])
         tables.save(rows, folder / "paper")
         print(f"\nReport: {Comparison(list(reports.values())).save(folder)}")

@@ -1,12 +1,5 @@
 """Checkpoints, other programs' weights, and files that appear whole."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from neurobust.runtime.lazy import exports
-
-if TYPE_CHECKING:
-    from neurobust.storage.plugin import SafeCheckpointIO
-
-__all__ = ["SafeCheckpointIO"]
-
-__getattr__ = exports(__name__, {"plugin": __all__})
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # the names are in __init__.pyi

@@ -1,0 +1,3 @@
+from .plugin import SafeCheckpointIO
+
+__all__ = ["SafeCheckpointIO"]
