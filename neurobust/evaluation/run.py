@@ -14,7 +14,7 @@ from neurobust.evaluation.suites import suite_for
 from neurobust.evaluation.summary import Subject
 from neurobust.evaluation.worst_case import WorstCase
 from neurobust.inspection.context import Array, attacking
-from neurobust.report import Report
+from neurobust.report import Finding, Report
 from neurobust.runtime.settings import at_least
 from neurobust.storage.jobs import SavedJobs
 from neurobust.threats import Norm
@@ -101,4 +101,5 @@ def evaluate(
         if saved and work.rank == 0:
             saved.delete()
 
-        return summary.report_of(state, probe, model, subject, attacks, effort, curves, warnings)
+        findings = [Finding(kind="gradient masking", seen=warning) for warning in warnings]
+        return summary.report_of(state, probe, model, subject, attacks, effort, curves, findings, notes=[])

@@ -60,7 +60,8 @@ def report_of(
     attacks: str | Mapping[str, Attack],
     effort: float,
     curves: dict[str, list[record.Point]],
-    warnings: list[str],
+    findings: list[record.Finding],
+    notes: list[str],
 ) -> Report:
     """Call it while the model is still lent. `model`, `subject`, `attacks` and `effort` are as given to `evaluate`."""
     context, target, threat = state.context, state.context.target, state.context.threat
@@ -89,7 +90,8 @@ def report_of(
         seed=context.work.seed,
         draws=target.draws(state.draws),
         unlabelled=0 if context.pool is None else len(context.pool),
-        warnings=warnings,
+        findings=findings,
+        notes=notes,
         accuracy=dict(_accuracies(state)),
         attacks=[outcome.row for outcome in state.outcomes],
         probe=asdict(probe),

@@ -2,6 +2,7 @@
 
 from neurobust.report.comparison import Comparison
 from neurobust.report.inline import ImageRows
+from neurobust.report.record import Finding
 from neurobust.report.result import Report
 
-__all__ = ["Comparison", "ImageRows", "Report"]
+__all__ = ["Comparison", "Finding", "ImageRows", "Report"]

@@ -47,8 +47,8 @@ class Comparison(Page):
 
     def sections(self) -> Iterator[Section]:
         every = list(enumerate((title, run) for title, runs in self.groups for run in runs))
-        links = [Markup('<a href="#run-{}">{}</a>').format(k, title) for k, (title, run) in every if run.warnings]
-        warning = "Read the masking warnings before trusting the figures for: " + Markup(", ").join(links) + "."
+        links = [Markup('<a href="#run-{}">{}</a>').format(k, title) for k, (title, run) in every if run.findings]
+        warning = "Read the findings before trusting the figures for: " + Markup(", ").join(links) + "."
         lead = (
             "Robust accuracy is each image's worst case over the attacks run, and is an upper bound. "
             "± is the standard deviation over runs that differ only in their seeds."
@@ -108,7 +108,7 @@ def _row(title: str, runs: Sequence[Evaluation]) -> Row:
         "robust %": spread(run.headline.robust.value for run in runs if attacked),
         "as logged %": spread(run.logged_accuracy for run in runs),
         "corrupted %": spread(corruption_mean(run.corruptions) for run in runs if run.corruptions),
-        "warnings": sum(len(run.warnings) for run in runs),
+        "warnings": sum(len(run.findings) for run in runs),
     }
 
 

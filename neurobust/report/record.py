@@ -5,7 +5,7 @@ from importlib.metadata import version
 from statistics import fmean
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, computed_field
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -120,10 +120,38 @@ class Example(Record):
     attacked_class: str
 
 
+class Finding(Record):
+    """A reason to doubt a figure. `str` gives it as one paragraph, which can be pasted into a review.
+
+    Attributes:
+        kind: A short name that findings with one cause share.
+        seen: What was seen, in one or two sentences.
+        module: The dotted name and the class of the submodule in which it was seen.
+        source: The place in the model's source, as `file.py:LINE`.
+        code: That line.
+        bypassed: A sentence on what got past it, and by how much.
+        advice: What to do next.
+    """
+
+    kind: str = ""
+    seen: str
+    module: str | None = None
+    source: str | None = None
+    code: str | None = None
+    bypassed: str | None = None
+    advice: str = ""
+
+    def __str__(self) -> str:
+        places = (self.module and f"in {self.module}", self.source and f"at {self.source}")
+        place = ", ".join(filter(None, [*places, self.code and f"in the line `{self.code.strip()}`"]))
+        sentences = (self.seen, place and f"This happens {place}.", self.bypassed, self.advice)
+        return " ".join(" ".join(filter(None, sentences)).split())
+
+
 class Evaluation(FileRecord):
     """One model under one threat."""
 
-    format_version: int = 1
+    format_version: int = 2
     name: str
     group: str  # the same for runs that differ only in their seeds
     model: Model
@@ -134,7 +162,8 @@ class Evaluation(FileRecord):
     seed: int
     draws: int
     unlabelled: int
-    warnings: list[str]
+    findings: list[Finding]
+    notes: list[str]  # plain statements on how the model was run
     accuracy: dict[str, Accuracies]  # by decision rule
     attacks: list[AttackResult]
     probe: dict[str, float]
@@ -148,6 +177,14 @@ class Evaluation(FileRecord):
     def upgrade(stored: dict[str, Any]) -> None:
         stored["model"] = {"training_cost": None, "weights_in_use": None} | stored["model"]
         stored["curves"].setdefault("noise", [])
+        warnings = stored.pop("warnings")  # made anew from the findings
+        if stored["format_version"] == 1:
+            stored.update(findings=[{"seen": warning} for warning in warnings], notes=[])
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warnings(self) -> list[str]:
+        return [str(finding) for finding in self.findings]
 
     @property
     def headline(self) -> Accuracies:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from neurobust.report import sections
 from neurobust.report.page import RecordPage, Section
-from neurobust.report.record import Corruption, Evaluation
+from neurobust.report.record import Corruption, Evaluation, Finding
 from neurobust.storage.files import replacing
 
 
@@ -42,9 +42,19 @@ class Report(RecordPage[Evaluation]):
         return self.typed.probe["agreement"]
 
     @property
+    def findings(self) -> list[Finding]:
+        """Reasons to doubt the figures, such as what hides the gradient. Empty when nothing is suspect."""
+        return self.typed.findings
+
+    @property
     def warnings(self) -> list[str]:
-        """Signs of gradient masking. Empty when nothing is suspect."""
+        """Each finding as a paragraph."""
         return self.typed.warnings
+
+    @property
+    def notes(self) -> list[str]:
+        """Plain statements on how the model was run."""
+        return self.typed.notes
 
     @property
     def corruptions(self) -> list[dict[str, Any]]:

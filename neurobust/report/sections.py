@@ -15,7 +15,7 @@ _COSTS = (("images", "images seen", ",.0f"), ("seconds", "seconds", ",.1f"), ("c
 
 def of(run: Evaluation) -> list[Section]:
     """The page, from the top. A part that has nothing to show gives None."""
-    parts = (_verdict, _attacks, _rules, _curves, _corruptions, _classes, _gallery, _training, _settings)
+    parts = (_verdict, _findings, _attacks, _rules, _curves, _corruptions, _classes, _gallery, _training, _settings)
     return [section for part in parts if (section := part(run))]
 
 
@@ -38,10 +38,15 @@ def _verdict(run: Evaluation) -> Section:
         lines.append(stressed("Under corruption it is {%} on average.", corruption_mean(run.corruptions)))
     if run.attacks:
         lines.insert(0, stressed("At {}, robust accuracy is at most {%}.", run.threat.text, run.headline.robust.value))
-        lines.append(
-            "Read the warnings before trusting these figures." if run.warnings else "No check found gradient masking."
-        )
-    return Section(run.name, " · ".join(filter(None, facts)), lines, run.warnings, level=1)
+    if run.findings:
+        lines.append("Read the findings before trusting these figures.")
+    elif run.attacks:
+        lines.append("No check found gradient masking.")
+    return Section(run.name, " · ".join(filter(None, facts)), lines, note=" ".join(run.notes), level=1)
+
+
+def _findings(run: Evaluation) -> Section | None:
+    return Section("Findings", warnings=run.warnings) if run.findings else None
 
 
 def _attacks(run: Evaluation) -> Section | None:
@@ -151,5 +156,6 @@ def summary(run: Evaluation) -> str:
     if run.model.weights_in_use:
         lines.append(("weights", run.model.weights_in_use))
     left, right = f"{run.name}, {run.threat.text}", f"{run.data.images} images, {run.data.split}"
-    warnings = [textwrap.fill(f"WARNING: {one_line(warning)}", 100) for warning in run.warnings]
-    return "\n\n".join([as_text([{left: name, right: figure} for name, figure in lines]), *warnings])
+    remarks = [*(f"WARNING: {finding}" for finding in run.findings), *(f"Note: {note}" for note in run.notes)]
+    paragraphs = [textwrap.fill(one_line(remark), 100, break_on_hyphens=False) for remark in remarks]
+    return "\n\n".join([as_text([{left: name, right: figure} for name, figure in lines]), *paragraphs])

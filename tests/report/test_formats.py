@@ -5,6 +5,7 @@ import json
 import pytest
 
 from neurobust import Report
+from neurobust.report import Finding
 from tests.paths import FIXTURES, ROOT
 from tests.records import holds
 
@@ -16,7 +17,8 @@ def test_every_stored_report_keeps_all_its_fields(folder):
     paths = list(folder.rglob("report*.json"))
     assert len(paths) > 1
     for path in paths:
-        assert holds(Report.load(path).record, json.loads(path.read_bytes())), path
+        stored = json.loads(path.read_bytes())
+        assert holds(Report.load(path).record, stored | {"format_version": 2}), path
 
 
 def test_a_format_1_report_shows_every_section():
@@ -25,6 +27,11 @@ def test_a_format_1_report_shows_every_section():
     assert len(sections["Curves"].charts) == 3
     assert [row["kind"] for row in sections["Corruptions"].table] == ["dim", "fog"]
     assert "distilled on varied copies" in sections["Attacks"].note
+
+
+def test_a_format_1_warning_becomes_a_finding():
+    (warning,) = json.loads(FULL.read_bytes())["warnings"]
+    assert Report.load(FULL).findings == [Finding(seen=warning)]
 
 
 def test_a_field_that_a_user_added_survives_saving(tmp_path):

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from neurobust import InputError, Report, evaluate
 from neurobust.evaluation import Subject
-from neurobust.report import Comparison, tables
+from neurobust.report import Comparison, Finding, tables
 from tests.miniature import Linear
 from tests.records import MARKUP, draw_each_chart_once, edits, is_escaped
 
@@ -51,13 +51,37 @@ def test_a_saved_report_opens_whole(tmp_path):
 
 def test_the_page_needs_no_other_file_leads_with_the_verdict_and_keeps_names_as_text(tmp_path):
     report = run(name=NASTY, eps_sweep=[0.01])
-    report.warnings.append("A warning.")
+    report.findings.append(Finding(seen="A warning."))
     page = Page(report.save(tmp_path))
     assert page.links and all(link.startswith("data:image/png") for link in page.links)
     assert "svg" in page.tags and not page.tags & {"script", "link"}
     assert NASTY in page.text and "bold" not in page.text
-    order = [f"{report.robust_accuracy:.1%}", "A warning.", "Attacks", "Decision rules", "Curves", "Classes"]
+    order = [
+        f"{report.robust_accuracy:.1%}",
+        "Findings",
+        "A warning.",
+        "Attacks",
+        "Decision rules",
+        "Curves",
+        "Classes",
+    ]
     assert sorted(order, key=page.text.index) == order
+
+
+def test_a_finding_is_one_paragraph_on_the_page_in_the_terminal_and_in_the_file(tmp_path):
+    report = run()
+    place = {"module": "head.gate (Gate)", "source": "net.py:7", "code": "    return (x > 0).float()  # <b>\n"}
+    report.findings.append(Finding(kind="step", seen="A step\nhides it.", **place, bypassed="0% left.", advice="Stop."))
+    report.notes.append("Dropout was left on.")
+    paragraph = (
+        "A step hides it. This happens in head.gate (Gate), at net.py:7, in the line `return (x > 0).float() # <b>`. "
+        "0% left. Stop."
+    )
+    assert {paragraph, "Dropout was left on."} <= set(Page(report.save(tmp_path)).text)
+    assert " ".join(repr(report).split()).endswith(f"WARNING: {paragraph} Note: Dropout was left on.")
+    loaded = Report.load(tmp_path)
+    assert (loaded.findings, loaded.notes) == (report.findings, report.notes)
+    assert loaded.warnings == loaded.record["warnings"] == [paragraph]
 
 
 def test_seeds_share_a_row_and_other_settings_do_not(cli, tmp_path):
@@ -146,7 +170,7 @@ def test_a_report_saved_by_a_windows_editor_opens(encoding, tmp_path):
 def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path, monkeypatch):
     draw_each_chart_once(monkeypatch)
     report = run(eps_sweep=[0.01], steps_sweep=[1], noise_sweep=[0.1])
-    report.warnings.append("A warning.")
+    report.findings.append(Finding(seen="A warning."))
     report.corruptions = [{"kind": "fog", "severity": 1, "images": 4, "accuracy": {"value": 0.5, "low": 0, "high": 1}}]
     report.typed.attacks[0].logged_accuracy = 0.2
     report.typed.model.training_cost = COST
@@ -162,7 +186,7 @@ def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path, monkeypatch):
         page = comparison.save(tmp_path).read_text(encoding="utf-8")
         assert is_escaped(page) and "\x1b" not in f"{edited}{comparison}", field
         shown |= {field} if "&lt;x-" in page else set()
-    assert {("gallery", 0, "clean"), ("per_class", 0, "name"), ("warnings", 0), ("suite",)} <= shown
+    assert {("gallery", 0, "clean"), ("per_class", 0, "name"), ("findings", 0, "seen"), ("suite",)} <= shown
 
 
 def test_a_name_from_a_file_system_that_is_not_utf_8_is_saved(tmp_path):
