@@ -110,7 +110,8 @@ class Robustness(ImageCallback):
         if own_data(trainer)[0]:
             total = len(first_loader(trainer).dataset)
             check_limits("Set --robustness.images lower", (min(self.images or total, total), *batch[0].shape[1:]), 4)
-        with attacking(model, batch[0][:16], batch[1][:16], Threat.parse(self.norm, None), self.seed):
+        threat, batch_size = Threat.parse(self.norm, None), self._always["batch_size"]
+        with attacking(model, batch[0][:16], batch[1][:16], threat, self.seed, batch_size=batch_size):
             pass
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -121,7 +122,7 @@ class Robustness(ImageCallback):
     def use(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> None:
         earlier, report = self.report, self._evaluate(trainer, model, images, labels)
         self.report, stage = report, "test" if trainer.testing else "val"
-        headline = {} if self.attacks == {} else {f"{stage}/robust_accuracy": report.robust_accuracy}
+        headline = {} if report.robust_accuracy is None else {f"{stage}/robust_accuracy": report.robust_accuracy}
         model.log_dict(headline, logger=False, rank_zero_only=True)
         curves = {
             **headline,
@@ -158,5 +159,5 @@ class Robustness(ImageCallback):
         )
         if self.corruptions is not None and not fitting:
             parts = ((kind, severity, *split[:]) for kind, severity, split in self.corruptions.parts())
-            report.corruptions = corruption_accuracy(model, parts, self.seed, distributed)
+            report.corruptions = corruption_accuracy(model, parts, self.seed, distributed, self._always["batch_size"])
         return report

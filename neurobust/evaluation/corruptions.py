@@ -14,12 +14,16 @@ from neurobust.runtime.devices import exact_float32
 
 
 def corruption_accuracy(
-    model: nn.Module, parts: Iterable[tuple[str, int, Array, Array]], seed: int = 0, distributed: bool = False
+    model: nn.Module,
+    parts: Iterable[tuple[str, int, Array, Array]],
+    seed: int = 0,
+    distributed: bool = False,
+    batch_size: int | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each (kind, severity, images, labels), from one draw an image. Assign it to `report.corruptions`."""
-    rows = []
+    rows, nothing = [], Threat.parse("linf", 0)
     for kind, severity, images, labels in parts:
-        with attacking(model, images, labels, Threat.parse("linf", 0), seed, distributed=distributed) as context:
+        with attacking(model, images, labels, nothing, seed, batch_size=batch_size, distributed=distributed) as context:
             accuracy = statistics.estimate(right_after(context, None, "corrupted"))
         rows.append(Corruption(kind=kind, severity=severity, images=len(labels), accuracy=accuracy).model_dump())
     return rows

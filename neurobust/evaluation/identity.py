@@ -3,6 +3,10 @@
 import dataclasses
 import hashlib
 import json
+import re
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from numbers import Number
 from typing import Any
 
 import torch
@@ -15,17 +19,20 @@ from neurobust.runtime.seeds import seeded
 from neurobust.runtime.settings import describe
 from neurobust.storage import checkpoints
 
+_FILE_NAME = re.compile(r"\.[a-z]\w*$")
+
 
 def digest(*parts: Any) -> str:
-    """Covers tensors, modules with their weights, and dataclasses such as attacks, at any depth."""
+    """Covers tensors, modules with their weights and plain attributes, and dataclasses such as attacks."""
     total = hashlib.sha256()
 
     def add(part: Any) -> None:
         if isinstance(part, Tensor):
             total.update(f"{part.dtype}{part.shape}".encode())
-            total.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            values = part.dequantize() if part.is_quantized else part.to_dense()
+            total.update(values.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         elif isinstance(part, nn.Module):
-            add([repr(part), describe(part), part.state_dict()])
+            add([repr(part), describe(part), attributes(part), part.state_dict()])
         elif isinstance(part, dict | list | tuple):
             total.update(f"[{len(part)}".encode())
             for item in part.items() if isinstance(part, dict) else part:
@@ -39,6 +46,26 @@ def digest(*parts: Any) -> str:
 
     add(parts)
     return total.hexdigest()[:20]
+
+
+def attributes(model: nn.Module) -> list[str]:
+    """The public numbers, flags and words that a model and its parts hold, also inside a list or a config object.
+
+    Seeds and file names are left out, since they differ between two runs of one experiment.
+    """
+
+    def plain(name: str, value: Any, depth: int) -> Iterator[str]:
+        if "seed" in name.lower() or (isinstance(value, str) and _FILE_NAME.search(value)):
+            return
+        if isinstance(value, Number | str | Enum):
+            yield f"{name}={value}"
+        elif depth:
+            held = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+            for key, item in enumerate(value) if isinstance(value, list | tuple) else held.items():
+                if not str(key).startswith("_") and not (isinstance(value, nn.Module) and key == "training"):
+                    yield from plain(f"{name}.{key}", item, depth - 1)
+
+    return [text for number, part in enumerate(model.modules()) for text in plain(str(number), part, 2)]
 
 
 def behaviour(context: Context) -> tuple[Tensor, Tensor]:

@@ -98,8 +98,8 @@ def evaluate(
         curves = {"steps": sweeps.over_steps(state, steps_sweep)}
         curves["eps"] = sweeps.over_eps(state, budgets, run)
         curves["noise"] = sweeps.over_noise(state, noise_sweep)
+        findings = [Finding(kind="gradient masking", seen=warning) for warning in warnings]
+        report = summary.report_of(state, probe, model, subject, attacks, effort, curves, findings, notes=[])
         if saved and work.rank == 0:
             saved.delete()
-
-        findings = [Finding(kind="gradient masking", seen=warning) for warning in warnings]
-        return summary.report_of(state, probe, model, subject, attacks, effort, curves, findings, notes=[])
+        return report

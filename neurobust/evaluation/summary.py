@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from neurobust.attacks import Attack
@@ -38,15 +40,24 @@ class Subject:
     name: str | None = None
     data: str = "unnamed"
     split: str = "as given"
-    class_names: Sequence[str] | None = None
+    class_names: Sequence[str] | np.ndarray | None = None
     checkpoint: str | None = None
     training: Mapping[str, Any] | None = None
     training_seed: int | None = None
     training_cost: Mapping[str, Any] | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("training_seed", "training_cost"):
+            kind: Any = record.Model.model_fields[name].annotation
+            try:
+                TypeAdapter(kind).validate_python(describe(getattr(self, name)))
+            except ValidationError as error:  # now, and not once the attacks have run
+                raise InputError(f"{name} cannot be {getattr(self, name)!r}: {error.errors()[0]['msg']}.") from error
+
     def names_of(self, classes: int) -> list[str]:
         """The name of each of a model's classes."""
-        names = [str(name) for name in self.class_names or range(classes)]
+        given = range(classes) if self.class_names is None else self.class_names
+        names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in given]
         if len(names) != classes:
             raise InputError(f"There are {len(names)} class names, but the model has {classes} classes.")
         return names
@@ -67,22 +78,26 @@ def report_of(
     context, target, threat = state.context, state.context.target, state.context.threat
     names = subject.names_of(target.num_classes)
     settings = describe({"threat": threat, "attacks": attacks, "effort": effort, "draws": state.draws})
-    # With no name and no training record, nothing says that other weights are the same model at another seed.
-    family = [subject.name, subject.training] if subject.name or subject.training else target.model
+    # With no name and no record of the training set, nothing says that other weights are this model at another seed.
+    known = subject.name or (subject.training and subject.training.get("data", True))
+    family = [subject.name, subject.training, identity.attributes(target.model)] if known else target.model
+    # Rounded, as the last bits vary between machines.
+    behaviour = context.work.once("behaviour", lambda: identity.digest(identity.behaviour(context)[0].bfloat16()))
     typed = record.Evaluation(
         name=str(subject.name or _name_of(model)),
-        group=identity.digest(family, _name_of(model), settings, context.images, context.labels),
+        group=identity.digest(family, _name_of(model), settings, context.images, context.labels, context.pool),
         model=record.Model(
             settings=describe(model),
             checkpoint=describe(subject.checkpoint),
             training_seed=subject.training_seed,
             training_cost=describe(subject.training_cost),
             weights=identity.digest(target.model),
+            behaviour=behaviour,
             weights_in_use=_weights_in_use(model),
             random=target.random,
             averaged_draws=max(arguments_of(part).get("draws", 1) for part in model.modules()),
         ),
-        data=record.Data(name=subject.data, split=subject.split, images=len(context.labels)),
+        data=record.Data(name=str(subject.data), split=str(subject.split), images=len(context.labels)),
         class_names=names,
         threat=record.Budget(norm=threat.norm.name, eps=threat.eps, text=str(threat)),
         suite=attacks if isinstance(attacks, str) else "custom",

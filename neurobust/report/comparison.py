@@ -72,29 +72,38 @@ class Comparison(Page):
 
 
 def _grouped(records: Sequence[Evaluation]) -> list[list[Evaluation]]:
-    """Repeats of one evaluation count once, and two checkpoints of one training run never share a group."""
-    experiments: dict[str, dict[tuple[str, int], Evaluation]] = {}
+    """Runs that differ only in their seeds, in groups. Only a repeat that gave the very same figures is left out."""
+    experiments: dict[str, dict[str, Evaluation]] = {}
     for run in records:
         corruptions = [(row.kind, row.severity, row.images) for row in run.corruptions]
         points = [(name, point.at) for name, curve in run.curves.items() for point in curve]
-        key = f"{run.group}{corruptions}{points}{run.model.weights_in_use}"
-        experiments.setdefault(key, {}).setdefault((run.model.weights, run.seed), run)
-    groups: dict[tuple[str, int], list[Evaluation]] = {}
-    for experiment, runs in experiments.items():
-        met: dict[int, list[str]] = {}  # the weights seen under each training seed
+        key = repr([run.group, run.neurobust_version, run.unlabelled, corruptions, points, run.model.weights_in_use])
+        outcome = repr([run.model.weights, run.model.behaviour, run.seed, figures_of(run), run.warnings])
+        experiments.setdefault(key, {}).setdefault(outcome, run)
+    groups: list[list[Evaluation]] = []
+    for runs in experiments.values():
+        found: list[list[Evaluation]] = []
         # By file name, so that each seed's best.ckpt meets the others' best.ckpt.
         for run in sorted(runs.values(), key=lambda run: PurePath(run.model.checkpoint or "").name):
-            seed, weights = run.model.training_seed, run.model.weights
-            siblings = [] if seed is None else met.setdefault(seed, [])
-            siblings += [] if weights in siblings else [weights]
-            groups.setdefault((experiment, siblings.index(weights)), []).append(run)
-    return list(groups.values())
+            if group := next((each for each in found if all(_are_seeds(run, other) for other in each)), None):
+                group.append(run)
+            else:
+                found.append([run])
+        groups += found
+    return groups
+
+
+def _are_seeds(first: Evaluation, second: Evaluation) -> bool:
+    """Whether one experiment's runs are the same model attacked at two seeds, or come from two training runs."""
+    if first.model.weights == second.model.weights:
+        return first.model.behaviour == second.model.behaviour and first.seed != second.seed
+    return first.model.training_seed is None or first.model.training_seed != second.model.training_seed
 
 
 def _row(title: str, runs: Sequence[Evaluation]) -> Row:
     """A figure that was not measured is None."""
     first = runs[0]
-    attacked = bool(first.attacks) or first.suite != "custom"
+    attacked = first.headline.robust is not None
     return {
         "model": title,
         "weights": first.model.weights_in_use,
@@ -105,7 +114,7 @@ def _row(title: str, runs: Sequence[Evaluation]) -> Row:
         "attacks": first.suite if attacked else None,
         "runs": len(runs),
         "clean %": spread(run.headline.clean.value for run in runs),
-        "robust %": spread(run.headline.robust.value for run in runs if attacked),
+        "robust %": spread(run.headline.robust.value for run in runs if run.headline.robust),
         "as logged %": spread(run.logged_accuracy for run in runs),
         "corrupted %": spread(corruption_mean(run.corruptions) for run in runs if run.corruptions),
         "warnings": sum(len(run.findings) for run in runs),
@@ -120,7 +129,7 @@ def figures_of(run: Evaluation) -> dict[str, float]:
         figures[name] = attack.accuracy.value
         if attack.logged_accuracy is not None:
             figures[f"{name}, as logged"] = attack.logged_accuracy
-    if run.attacks:
+    if run.headline.robust:
         figures["worst case"] = run.headline.robust.value
     figures |= {f"{name} {point.at:.4g}": point.accuracy.value for name, curve in run.curves.items() for point in curve}
     figures |= {row.kind: corruption_mean(run.corruptions, row.kind) for row in run.corruptions}

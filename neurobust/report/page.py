@@ -74,9 +74,10 @@ class Page(ABC):
     def save(self, folder: str | Path) -> Path:
         """Writes the page and its data there, in place of any earlier ones, and returns the path of the page."""
         path = Path(folder, f"{self.kind}.html").expanduser()
-        self._save_data(path.parent)
         with replacing(path) as file:
             file.write(self._html())
+            file.flush()  # so that a full disk stops it before any earlier file is replaced
+            self._save_data(path.parent)
         return path
 
 

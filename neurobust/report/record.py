@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from importlib.metadata import version
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, FiniteFloat, computed_field
+from pydantic import BaseModel, Field, FiniteFloat, computed_field, model_validator
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -55,7 +55,8 @@ class Model(Record):
     checkpoint: str | None
     training_seed: int | None
     training_cost: TrainingCost | None
-    weights: str
+    weights: str  # a digest of the weights and settings
+    behaviour: str | None  # a digest of some logits
     weights_in_use: str | None
     random: bool
     averaged_draws: int
@@ -69,7 +70,7 @@ class Budget(Record):
 
 class Accuracies(Record):
     clean: Estimate
-    robust: Estimate
+    robust: Estimate | None
 
 
 class Cost(Record):
@@ -105,7 +106,7 @@ class ClassResult(Record):
     name: str
     images: int
     clean: Fraction
-    robust: Fraction
+    robust: Fraction | None
 
 
 class Example(Record):
@@ -175,11 +176,21 @@ class Evaluation(FileRecord):
 
     @staticmethod
     def upgrade(stored: dict[str, Any]) -> None:
-        stored["model"] = {"training_cost": None, "weights_in_use": None} | stored["model"]
+        stored["model"] = {"training_cost": None, "weights_in_use": None, "behaviour": None} | stored["model"]
         stored["curves"].setdefault("noise", [])
         warnings = stored.pop("warnings")  # made anew from the findings
         if stored["format_version"] == 1:
             stored.update(findings=[{"seen": warning} for warning in warnings], notes=[])
+
+    @model_validator(mode="after")
+    def _needs_an_attack(self) -> Self:
+        """With no attack there is no robust accuracy. A named suite may run none, if every image is already wrong."""
+        if self.suite == "custom" and not self.attacks and not self.curves["steps"]:
+            for figures in self.accuracy.values():
+                figures.robust = None
+            for row in self.per_class:
+                row.robust = None
+        return self
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -36,7 +36,7 @@ def _verdict(run: Evaluation) -> Section:
     lines: list[str] = [stressed("Clean accuracy is {%}.", run.headline.clean.value)]
     if run.corruptions:
         lines.append(stressed("Under corruption it is {%} on average.", corruption_mean(run.corruptions)))
-    if run.attacks:
+    if run.headline.robust:
         lines.insert(0, stressed("At {}, robust accuracy is at most {%}.", run.threat.text, run.headline.robust.value))
     if run.findings:
         lines.append("Read the findings before trusting these figures.")
@@ -76,7 +76,7 @@ def _attacks(run: Evaluation) -> Section | None:
 def _rules(run: Evaluation) -> Section | None:
     names = {"expected": "one draw (the headline)", "majority": "majority of {}", "worst_of_n": "worst of {}"}
     rows = [
-        {"rule": names[rule].format(run.draws), "clean": each.clean, "robust": each.robust if run.attacks else None}
+        {"rule": names[rule].format(run.draws), "clean": each.clean, "robust": each.robust}
         for rule, each in run.accuracy.items()
     ]
     note = "Gradient agreement, the median cosine between two estimates of the gradient at one image, is "
@@ -113,7 +113,7 @@ def _classes(run: Evaluation) -> Section:
     bar = Markup('{0:.1%} <meter value="{0:.3f}"></meter>').format
     rows = [
         {"class": each.name, "images": f"{each.images:,}", "clean": bar(each.clean)}
-        | ({"robust": bar(each.robust)} if run.attacks else {})
+        | ({} if each.robust is None else {"robust": bar(each.robust)})
         for each in run.per_class
     ]
     return Section("Classes", table=rows)
@@ -148,7 +148,7 @@ def summary(run: Evaluation) -> str:
     for row in run.attacks:
         logged = "" if row.logged_accuracy is None else f" re-scored; its own log says {row.logged_accuracy:.1%}"
         lines.append((row.name, f"{row.accuracy}{logged}"))
-    if run.attacks:
+    if run.headline.robust:
         lines.append(("robust: the worst case", run.headline.robust))
     lines += [(f"noise of {point.at:g}", point.accuracy) for point in run.curves["noise"]]
     if run.corruptions:

@@ -40,6 +40,8 @@ class Checkpoint:
     def recipe(self) -> dict[str, Any]:
         """How the weights were trained and at what cost, apart from the seed and the paths of files."""
         run = {name: self.run.get(name) for name in ("trainer", "sources", COST)}
+        # Format 1 has no checksum of the training images, so their path must stand for them.
+        run["training_set"] = self.run.get("training_set", (self.run["data"] or {}).get("root"))
         return without({"model": self.model, "data": self.data, **run}, "pretrained", "root")
 
     def build(self, description: Any, **extra: Any) -> Any:

@@ -49,6 +49,7 @@ class Method(LightningModule):
         self.means = nn.ModuleDict()
         self.sources: dict[str, Any] = {}
         self._origin: dict[str, Any] = {}
+        self._training_set: int | str | None = None
         self._resumed_at, self._meter = 0, CostMeter()
 
     def default_precision(self, accelerator: Any, attacked: bool = False) -> str:
@@ -105,6 +106,7 @@ class Method(LightningModule):
 
     def on_fit_start(self) -> None:
         self.start_fresh()
+        self._training_set = resuming.training_checksum(data) if (data := self._data()) else None
         if self._resumed_at or self.trainer.world_size > 1:
             # One seed would replay the first epoch's draws after a resume, and give all ranks the same ones.
             torch.manual_seed(derive_seed(int(torch.randint(2**31, ())), self._resumed_at, self.global_rank))
@@ -151,8 +153,8 @@ class Method(LightningModule):
         trainer["gradient_clip_algorithm"] = getattr(trainer["gradient_clip_algorithm"], "value", None)
         data, seed = self._data(), os.environ.get("PL_GLOBAL_SEED")  # where seed_everything leaves it
         facts = data and resuming.facts_about(data)
-        run = {"trainer": trainer, "seed": seed and int(seed), "data": facts, "sources": self.sources}
-        run[COST] = self._meter.totals or None
+        run: dict[str, Any] = {"trainer": trainer, "seed": seed and int(seed), "data": facts, "sources": self.sources}
+        run |= {COST: self._meter.totals or None, "training_set": self._training_set}
         checkpoint[KEY] = describe({"format_version": FORMAT_VERSION, "model": self, "data": data, "run": run})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -163,7 +165,7 @@ class Method(LightningModule):
         recipe = without({**stored.recipe, "sources": self.sources}, COST)
         network = describe(arguments_of(self).get("network"))  # flags may have changed it since, as `draws` does
         self._origin = {"training": {**recipe, "network": network}, "training_seed": stored.run["seed"]}
-        self._meter.totals = stored.run.get(COST)
+        self._meter.totals, self._training_set = stored.run.get(COST), recipe["training_set"]
         if fitting:
             resuming.apply_settings(checkpoint, stored, arguments_of(self))
             self._resumed_at = checkpoint["global_step"]

@@ -1,5 +1,6 @@
 """Compares a checkpoint with the model and the data that it is about to be used with."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,12 @@ TRAINER_SETTINGS = (
     "limit_train_batches",
     "check_val_every_n_epoch",
 )
+
+
+def training_checksum(data: ImageData) -> int:
+    """Tells one set of training images and labels from another, wherever its files are."""
+    split = data.train_split
+    return zlib.crc32(split.images.contiguous().numpy().data, zlib.crc32(split.labels.contiguous().numpy().data))
 
 
 def facts_about(data: ImageData) -> dict[str, Any]:

@@ -304,4 +304,4 @@ def test_accuracy_under_noise_is_the_normal_tail_and_leaves_the_headline_alone()
     for point, deviation in zip(report.record["curves"]["noise"], (0, 0.05, 0.1), strict=True):
         expected = torch.special.ndtr(distances / deviation).mean().item()
         assert (point["at"], point["accuracy"]["value"]) == (deviation, pytest.approx(expected, abs=0.012))
-    assert report.robust_accuracy == 1
+    assert report.robust_accuracy is None

@@ -18,6 +18,8 @@ def test_every_stored_report_keeps_all_its_fields(folder):
     assert len(paths) > 1
     for path in paths:
         stored = json.loads(path.read_bytes())
+        for figures in () if stored["attacks"] else (*stored["accuracy"].values(), *stored["per_class"]):
+            figures["robust"] = None  # format 1 repeats the clean accuracy there
         assert holds(Report.load(path).record, stored | {"format_version": 2}), path
 
 

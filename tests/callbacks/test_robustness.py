@@ -1,0 +1,61 @@
+"""The robustness callback, and the base that gathers its images."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from neurobust import Classifier
+from neurobust.callbacks import Robustness
+from neurobust.callbacks.batches import ImageCallback
+from neurobust.data import CIFAR10C, Npz
+from neurobust.networks import FCnet
+from neurobust.report import Comparison
+from tests import miniature
+
+
+def loader(count, shape=(3, 32, 32), batch_size=2):
+    return DataLoader(TensorDataset(torch.rand(count, *shape), torch.arange(count) % 10), batch_size)
+
+
+def small(shape=(3, 32, 32), classes=10):
+    return Classifier(FCnet(shape, classes, hidden=[2]))
+
+
+@pytest.mark.parametrize(("every", "stride", "due"), [(2, 1, [2, 4, 5]), (3, 2, [4]), (0, 1, [])])
+def test_the_first_images_are_handed_over_when_they_are_due(every, stride, due, trainer):
+    class Watcher(ImageCallback):
+        every_n_epochs, images_in_fit = every, 3
+
+        def use(self, trainer, model, images, labels):
+            seen.append(("test" if trainer.testing else trainer.current_epoch + 1, labels.tolist()))
+
+    seen, model, images = [], small(), loader(5)
+    runner = trainer(max_epochs=5, check_val_every_n_epoch=stride, callbacks=[Watcher()])
+    runner.fit(model, images, images)
+    runner.test(model, images)
+    assert seen == [*((epoch, [0, 1, 2]) for epoch in due), ("test", [0, 1, 2, 3, 4])]
+
+
+def test_no_pass_exceeds_the_batch_size_and_no_attack_logs_no_robust_accuracy(trainer, data_root):
+    model, sizes = small(), []
+    model.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    callback = Robustness({}, corruptions=CIFAR10C(data_root, kinds=["fog"]), batch_size=2)
+    (metrics,) = trainer(callbacks=[callback]).validate(model, loader(4))
+    assert ([row["images"] for row in callback.report.corruptions], max(sizes)) == ([3] * 5, 2)
+    assert "val/robust_accuracy" not in metrics
+
+
+def test_only_models_trained_on_the_same_images_are_seeds(trainer, tmp_path):
+    labels, reports = np.arange(10) % 2, []
+    for number, pixels in enumerate([0, 0, 1]):
+        path, callback = tmp_path / f"{number}.npz", Robustness({})
+        images = {"train_x": miniature.pixels(10, 6, 6, seed=pixels), "test_x": miniature.pixels(10, 6, 6, seed=9)}
+        np.savez(path, **images, train_y=labels, test_y=labels)
+        fitter = trainer()
+        fitter.fit(small((1, 6, 6), 2), Npz(path))
+        fitter.save_checkpoint(checkpoint := tmp_path / f"{number}.ckpt")
+        trainer(callbacks=[callback]).validate(small((1, 6, 6), 2), Npz(tmp_path / "0.npz"), ckpt_path=checkpoint)
+        callback.report.typed.model.training_seed = number
+        reports.append(callback.report)
+    assert [row["runs"] for row in Comparison(reports).rows] == [2, 1]
