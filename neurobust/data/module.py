@@ -1,7 +1,8 @@
 """The base data module: which images go to which loop."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
+from neurobust.data.classes import are_numbers, class_name, listed, positions
 from neurobust.data.splits import Contents, Split, fixed_shuffle
 from neurobust.errors import InputError
 from neurobust.runtime.settings import arguments_of, at_least, recorded
@@ -80,8 +82,38 @@ class ImageData(LightningDataModule):
         raise NotImplementedError
 
     @cached_property
-    def contents(self) -> Contents:
+    def _as_read(self) -> Contents:
         return self.read()
+
+    @cached_property
+    def contents(self) -> Contents:
+        return self._as_read
+
+    def match_classes(self, names: Sequence[str]) -> None:
+        """Relabels the images for a model whose logits stand for `names`. The data may lack some of these classes.
+
+        Where one side has only the numbers from 0 for names, the labels stay as they are.
+        """
+        names, own = [class_name(name) for name in names], list(self._as_read.class_names)
+        found = positions(own, names)
+        if own != names and len(found) == len(own):
+            self._relabel([found[name] for name in own], names)
+        elif own == names or (are_numbers(own) and len(own) <= len(names)):
+            self._relabel(range(len(own)), names)
+        elif are_numbers(names) and len(own) == len(names):
+            self._relabel(range(len(own)), own)
+        else:
+            raise InputError(
+                f"{self.root} has classes that the model lacks: {listed(name for name in own if name not in found)}. "
+                f"The model's classes are {listed(names)}."
+            )
+
+    def _relabel(self, labels: Sequence[int], names: list[str]) -> None:
+        if names != list(self.contents.class_names):
+            read = self._as_read
+            train, test = (split and split.relabelled(torch.tensor(labels)) for split in (read.train, read.test))
+            self.contents = replace(read, train=train, test=test, class_names=names)
+            vars(self).pop("_training", None)
 
     @cached_property
     def _training(self) -> tuple[Split, Split]:

@@ -1,5 +1,6 @@
 """Labelled images in memory."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +18,11 @@ def fixed_shuffle(count: int) -> Tensor:
     return torch.from_numpy(np.random.RandomState(0).permutation(count))
 
 
-@dataclass(frozen=True)
 class Split(Dataset[tuple[Tensor, Tensor]]):
     """NCHW images and int64 labels. Images are uint8 unless a user's file holds floats."""
 
-    images: Tensor
-    labels: Tensor
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        self.images, self.labels = images, labels
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -35,6 +35,12 @@ class Split(Dataset[tuple[Tensor, Tensor]]):
 
     def subset(self, indices: Tensor | slice) -> "Split":
         return Split(self.images[indices], self.labels[indices])
+
+    def relabelled(self, table: Tensor) -> "Split":
+        """The same images, with `table[label]` for each label."""
+        split = copy.copy(self)
+        split.labels = table[self.labels]
+        return split
 
 
 @dataclass(frozen=True)
