@@ -70,6 +70,7 @@ def offline(monkeypatch):
         raise urllib.error.URLError("no network in tests")
 
     monkeypatch.setattr(urllib.request, "urlopen", refuse)
+    monkeypatch.setattr("requests.Session.send", refuse)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ RUNS = {
     "2-purifier": (FEW | {"shown_images": 2, "studied_images": 1, "steps": 2}, ["table", "iframe", "iframe"]),
     "3-audit": (FEW | {"training_steps": 20}, ["iframe", "table", "iframe", "iframe"]),
 }
-OFFLINE = "import urllib.request; urllib.request.urlopen = None"
+OFFLINE = "import requests, urllib.request; urllib.request.urlopen = requests.Session.send = None"
 LOGIC = (ast.FunctionDef, ast.ClassDef, ast.Lambda, ast.For, ast.While, ast.If, ast.IfExp, ast.Try, ast.comprehension)
 
 each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)

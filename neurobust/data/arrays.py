@@ -1,120 +1,103 @@
-"""Reads an `.npz` file of labelled images. Every header is checked before any array is read."""
+"""Finds the splits, the labels and the class names in an `.npz` file. It reads no pixels."""
 
-import math
 from pathlib import Path
-from typing import NamedTuple
-from zipfile import ZipFile
 
 import numpy as np
 import torch
-from numpy.lib import format as npy
 from torch import Tensor
 
-from neurobust.data.formats import reading
-from neurobust.data.images import check_limits
-from neurobust.data.splits import Split
+from neurobust.data.classes import class_name
+from neurobust.data.naming import choose, role_of, words_of
+from neurobust.data.npy import ImageArray, Member
+from neurobust.data.splits import Contents, LazySplit
 from neurobust.errors import InputError
 
 _MAX_CLASSES = 100_000
 _MAX_NAME = 1000  # characters, of four bytes each
+_IMAGES = {"x", "xs", "image", "images", "img", "imgs", "inputs", "features", "pixels"}
+_LABELS = {"y", "ys", "label", "labels", "lbl", "lbls", "target", "targets", "classes"}
+_OTHER_NAME_KEYS = ("classes", "label_names", "target_names")
 
 
-class _Header(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
+def read_npz(path: Path) -> Contents:
+    members = Member.all_in(path)
+    named = [key for key in _OTHER_NAME_KEYS if key in members and members[key].dtype.kind in "US"]
+    names_member = next((members[key] for key in ("class_names", *named) if key in members), None)
+    pairs, unlabelled = _pairs([member for member in members.values() if member is not names_member])
+    unsplit = len(pairs) == 1 and not any(map(role_of, pairs))
+    chosen, doubts = ({"train": next(iter(pairs))}, {}) if unsplit else choose(pairs)
+    holds = f"It holds: {', '.join(members)}."
+    if not chosen:
+        raise InputError(f"{path} needs train_x with train_y, or test_x with test_y. {holds}")
+    images, targets = ({split: _only(pairs[name][part]) for split, name in chosen.items()} for part in (0, 1))
+    sources = {split: ImageArray(member) for split, member in images.items()}
+    if len({source.shape for source in sources.values()}) > 1:
+        raise InputError(f"{images['train']} and {images['test'].key} hold images that differ in shape.")
+    names = None if names_member is None else _class_names(names_member)
+    labels = {split: _labels(images[split], targets[split]) for split in chosen}
+    count = max(count for _, count in labels.values())
+    if names is not None and len(names) < count:
+        raise InputError(f"{path} has {len(names)} class_names, but labels up to {count - 1}.")
+    splits = {split: LazySplit(sources[split], labels[split][0]) for split in chosen}
+    return Contents(
+        splits.get("train"),
+        splits.get("test"),
+        names or [str(label) for label in range(count)],
+        unsplit=unsplit,
+        doubts={
+            split: f"In {path}, {doubt}. Name the arrays that you mean {split}_x and {split}_y. {holds}"
+            for split, doubt in doubts.items()
+        },
+        unlabelled=unlabelled,
+    )
 
 
-def read_npz(path: Path) -> tuple[dict[str, Split], list[str]]:
-    """The splits that the file has, and its class names."""
-    with reading(path), ZipFile(path) as archive:
-        file = _File(path, archive)
-        present = [name for name in ("train", "test") if {f"{name}_x", f"{name}_y"} & set(file.keys)]
-        if not present or any(f"{name}_{part}" not in file.keys for name in present for part in "xy"):
-            raise InputError(
-                f"{path} needs train_x with train_y, or test_x with test_y. It holds: {', '.join(file.keys)}."
-            )
-        if len({file.image_shape(name) for name in present}) > 1:
-            raise InputError(f"{path}: the images of train_x and test_x differ in shape.")
-        names = file.class_names()
-        labels = {name: file.labels(f"{name}_y") for name in present}
-        count = 1 + max(int(each.max()) for each in labels.values())
-        if names is not None and len(names) < count:
-            raise InputError(f"{path} has {len(names)} class_names, but labels up to {count - 1}.")
-        splits = {name: Split(file.images(f"{name}_x"), labels[name]) for name in present}
-    return splits, names or [str(label) for label in range(count)]
+def _pairs(members: list[Member]) -> tuple[dict[str, tuple[list[Member], list[Member]]], list[str]]:
+    """Images with their labels, by what their keys have in common, and the keys of the images that have none."""
+    images, labels = dict[str, list[Member]](), dict[str, list[Member]]()
+    for member in members:
+        words = words_of(member.key)
+        stem = "_".join(word for word in words if word not in _IMAGES | _LABELS) or "x"
+        if _LABELS & {*words}:
+            labels.setdefault(stem, []).append(member)
+        elif _IMAGES & {*words} or len(member.shape) > 2:
+            images.setdefault(stem, []).append(member)
+    pairs = {stem: (group, labels[stem]) for stem, group in images.items() if stem in labels}
+    return pairs, [group[0].key for stem, group in images.items() if stem not in labels]
 
 
-class _File:
-    def __init__(self, path: Path, archive: ZipFile) -> None:
-        self.path, self.archive = path, archive
-        self.keys = [name.removesuffix(".npy") for name in archive.namelist()]
+def _only(group: list[Member]) -> Member:
+    """`test_y` wins over `test_targets`."""
+    first, *more = [member for member in group if {"x", "y"} & {*words_of(member.key)}] or group
+    if more:
+        raise InputError(f"{first} and {more[0].key} may each be the array to use. Keep one of them.")
+    return first
 
-    def image_shape(self, split: str) -> tuple[int, ...]:
-        """The CHW of a split's images, if the headers of these and of their labels are in order."""
-        key = f"{split}_x"
-        (shape, dtype), labels = self._header(key), self._header(f"{split}_y")
-        if len(shape) not in (3, 4) or min(shape) < 1:
-            raise InputError(f"{self.path}: {key} has shape {shape}, not NHW, NHWC or NCHW with some images.")
-        if len(shape) == 4 and shape[3] == shape[1]:
-            raise InputError(f"{self.path}: the shape {shape} of {key} does not tell NCHW from NHWC.")
-        if dtype.kind not in "biuf":
-            raise self._bad_pixels(key, str(dtype))
-        shape = _channels_first(np.broadcast_to(0, shape)).shape
-        check_limits(f"{self.path}: {key}", shape, max(dtype.itemsize, 1 if dtype.kind in "iu" else 4))
-        if not labels.shape or labels.shape[1:] not in ((), (1,)) or labels.dtype.kind not in "biuf":
-            raise self._bad_labels(f"{split}_y")
-        if labels.shape[0] != shape[0]:
-            raise InputError(f"{self.path}: {key} has {shape[0]} images for {labels.shape[0]} labels.")
-        return shape[1:]
 
-    def images(self, key: str) -> Tensor:
-        array = _channels_first(self._array(key))
-        whole, low, high = array.dtype.kind in "iu", array.min(), array.max()
-        if not (low >= 0 and high <= (255 if whole else 1)) or (whole and high == 1):
-            raise self._bad_pixels(key, f"{array.dtype} from {low} to {high}")
-        return torch.from_numpy(np.ascontiguousarray(array, np.uint8 if whole else np.float32))
+def _labels(images: Member, member: Member) -> tuple[Tensor, int]:
+    """The class of each image, and how many classes that shows there to be."""
+    refusal = InputError(
+        f"{member} must hold one whole number an image, from 0 to {_MAX_CLASSES - 1}, or one one-hot row."
+    )
+    if len(member.shape) not in (1, 2) or member.dtype.kind not in "biuf" or 0 in member.shape[1:]:
+        raise refusal
+    if member.shape[0] != images.shape[0]:
+        raise InputError(f"{images} has {images.shape[0]} images for {member.shape[0]} labels.")
+    parts, width = [], member.shape[1] if len(member.shape) == 2 else 1
+    for rows in member.chunks() if width <= _MAX_CLASSES else ():
+        if width > 1 and not (np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all()):
+            raise refusal
+        parts.append(rows.argmax(1) if width > 1 else rows.ravel())
+    if not parts or not np.isin(labels := np.concatenate(parts), np.arange(_MAX_CLASSES)).all():
+        raise refusal
+    return torch.from_numpy(labels.astype(np.int64)), max(width, int(labels.max()) + 1)
 
-    def labels(self, key: str) -> Tensor:
-        array = self._array(key).ravel()
-        if not np.isin(array, np.arange(_MAX_CLASSES)).all():
-            raise self._bad_labels(key)
-        return torch.from_numpy(array.astype(np.int64))
 
-    def class_names(self) -> list[str] | None:
-        if "class_names" not in self.keys:
-            return None
-        shape, dtype = self._header("class_names")
-        if len(shape) != 1 or shape[0] > _MAX_CLASSES or dtype.kind not in "USiuf" or dtype.itemsize > 4 * _MAX_NAME:
-            raise InputError(
-                f"{self.path}: class_names must be a list of up to {_MAX_CLASSES:,} strings of up to {_MAX_NAME:,} "
-                f"characters, not {dtype} of shape {shape}."
-            )
-        return [name.decode() if dtype.kind == "S" else str(name) for name in self._array("class_names")]
-
-    def _header(self, key: str) -> _Header:
-        with self.archive.open(f"{key}.npy") as member:
-            read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-            shape, _, dtype = read(member)
-        return _Header(shape, dtype)
-
-    def _array(self, key: str) -> np.ndarray:
-        shape, dtype = self._header(key)
-        if math.prod(shape) * dtype.itemsize > self.archive.getinfo(f"{key}.npy").file_size:
-            raise ValueError(f"{key} is too short for its shape, {shape}")
-        with self.archive.open(f"{key}.npy") as member:
-            return npy.read_array(member, allow_pickle=False)
-
-    def _bad_pixels(self, key: str, found: str) -> InputError:
-        return InputError(
-            f"{self.path}: {key} is {found}. Save pixels as integers from 0 to 255, or as floats from 0 to 1."
+def _class_names(member: Member) -> list[str]:
+    shape, dtype = member.shape, member.dtype
+    if len(shape) != 1 or shape[0] > _MAX_CLASSES or dtype.kind not in "USiuf" or dtype.itemsize > 4 * _MAX_NAME:
+        raise InputError(
+            f"{member} must be a list of up to {_MAX_CLASSES:,} strings of up to {_MAX_NAME:,} characters, "
+            f"not {dtype} of shape {shape}."
         )
-
-    def _bad_labels(self, key: str) -> InputError:
-        return InputError(f"{self.path}: {key} must hold one whole number an image, from 0 to {_MAX_CLASSES - 1}.")
-
-
-def _channels_first(array: np.ndarray) -> np.ndarray:
-    """A view as NCHW. The channels are the shorter end."""
-    if array.ndim == 3:
-        return array[:, None]
-    return array.transpose(0, 3, 1, 2) if array.shape[3] < array.shape[1] else array
+    return [class_name(name.decode(errors="replace") if dtype.kind == "S" else name) for name in member.whole()]

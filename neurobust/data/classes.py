@@ -35,7 +35,8 @@ def positions(names: Iterable[str], known: Sequence[str]) -> dict[str, int]:
         for place, name in enumerate(known):
             places.setdefault(spell(name), []).append(place)
         for name in names:
-            if name not in found and len(same := places.get(spell(name), ())) == 1 and same[0] not in taken:
+            same = places.get(spell(name), [])
+            if name not in found and len(same) == 1 and same[0] not in taken:
                 found[name] = same[0]
                 taken.add(same[0])
     return found

@@ -1,28 +1,32 @@
 """Fetches published files that are missing."""
 
 import hashlib
-import shutil
 import tarfile
 import tempfile
-import urllib.request
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from http.client import HTTPException
+from http import HTTPStatus
 from pathlib import Path
 
+import requests
+from requests.adapters import HTTPAdapter
 from tqdm import tqdm
+from urllib3.exceptions import HTTPError
+from urllib3.util import Retry
 
 from neurobust.errors import InputError
 
 _TIMEOUT = 20  # seconds without an answer
+_RETRY = Retry(total=4, backoff_factor=0.5, status_forcelist=(408, 429, 500, 502, 503, 504))
 
 
 @dataclass(frozen=True)
 class Download:
-    """A published file, and its checksum where one is known."""
+    """A published file, and its checksum."""
 
     url: str
-    md5: str | None = None
+    md5: str
 
     @property
     def name(self) -> str:
@@ -30,25 +34,62 @@ class Download:
 
 
 def fetch(title: str, downloads: Sequence[Download], folder: Path) -> None:
-    """Downloads into `folder` the files that it lacks. A file appears there only when it is whole."""
+    """Downloads into `folder` the files that it lacks. A file gets its name only when it is whole."""
     missing = [download for download in downloads if not (folder / download.name).is_file()]
     try:
         for download in missing:
-            with urllib.request.urlopen(download.url, timeout=_TIMEOUT) as response:
-                folder.mkdir(parents=True, exist_ok=True)
-                size = int(response.headers.get("Content-Length", 0))
-                with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                    partial = Path(scratch, download.name)
-                    with partial.open("wb") as file, tqdm.wrapattr(file, "write", size, desc=download.name) as counted:
-                        shutil.copyfileobj(response, counted)
-                    if partial.stat().st_size < size or download.md5 not in (None, _md5(partial)):
-                        raise OSError(f"{download.name} arrived damaged")
-                    partial.replace(folder / download.name)
-    except (OSError, HTTPException) as error:
+            _download(download, folder / download.name)
+    except (OSError, HTTPError) as error:
         raise InputError(
-            f"{title} is not in {folder} and could not be downloaded ({error}). Set --data.root to the folder "
-            f"that has it, or put these files in {folder}:\n" + "\n".join(f"  {download.url}" for download in missing)
+            f"{title} is not in {folder} and could not be downloaded ({error}). Run this again to go on, set "
+            f"--data.root to the folder that has it, or put these files in {folder}:\n"
+            + "\n".join(f"  {download.url}" for download in missing)
         ) from error
+
+
+def _download(download: Download, path: Path) -> None:
+    partial, retry = path.with_name(f"{path.name}.partial"), _RETRY
+    with requests.Session() as session:
+        session.mount(download.url, HTTPAdapter(max_retries=_RETRY))  # for failures before the body begins
+        while True:
+            start = _size(partial)
+            try:
+                _receive(session, download.url, partial, start)
+                break
+            except HTTPError as error:  # the body broke off; only attempts that bring nothing count
+                retry = _RETRY if _size(partial) > start else retry.increment("GET", download.url, error=error)
+                retry.sleep()
+    if path.is_file():  # another run has finished it meanwhile
+        return
+    with suppress(FileNotFoundError):  # or finishes it just now
+        if _md5(partial) != download.md5:
+            partial.unlink()
+            raise OSError(f"{download.name} arrived damaged")
+        partial.replace(path)
+
+
+def _receive(session: requests.Session, url: str, partial: Path, start: int) -> None:
+    headers = {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+    with session.get(url, headers=headers, stream=True, timeout=_TIMEOUT) as response:
+        if start and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # nothing is left
+            return
+        response.raise_for_status()
+        start = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+        total = start + int(response.headers.get("Content-Length", 0))
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        # Each byte goes to its own place, so two runs that fetch one file write the same thing.
+        with (
+            partial.open("r+b") as file,
+            tqdm(desc=partial.stem, initial=start, total=total, unit="B", unit_scale=True) as bar,
+        ):
+            file.seek(start)
+            for chunk in response.raw.stream(decode_content=False):
+                bar.update(file.write(chunk))
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
 
 
 def unpack(title: str, archive: Download, folder: Path, names: Sequence[str]) -> None:

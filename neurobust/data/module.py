@@ -1,6 +1,8 @@
 """The base data module: which images go to which loop."""
 
+import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from neurobust.data.classes import are_numbers, class_name, listed, positions
@@ -18,6 +21,8 @@ from neurobust.errors import InputError
 from neurobust.runtime.settings import arguments_of, at_least, recorded
 
 _HELD_OUT = 2000
+_POOL_IMAGES, _POOL_BYTES = 50_000, 2**30
+_WHOLE_POOL = 60_000  # a set of up to MNIST's size is not sampled, if its bytes fit
 
 
 def _has_room(device: torch.device, size: int) -> bool:
@@ -70,7 +75,7 @@ class ImageData(LightningDataModule):
         root = os.path.expanduser(root)  # noqa: PTH111  # Path's own raises on ~typo
         self.root = arguments_of(self)["root"] = Path(root).absolute()
         self.batch_size, self.held_out, self.train_images = batch_size, held_out, train_images
-        self._fitting = True
+        self._fitting, self._order_known = True, False
 
     @property
     def title(self) -> str:
@@ -101,30 +106,84 @@ class ImageData(LightningDataModule):
         elif own == names or (are_numbers(own) and len(own) <= len(names)):
             self._relabel(range(len(own)), names)
         elif are_numbers(names) and len(own) == len(names):
+            self._check_order()
             self._relabel(range(len(own)), own)
         else:
             raise InputError(
                 f"{self.root} has classes that the model lacks: {listed(name for name in own if name not in found)}. "
                 f"The model's classes are {listed(names)}."
             )
+        self._order_known = True
 
     def _relabel(self, labels: Sequence[int], names: list[str]) -> None:
         if names != list(self.contents.class_names):
             read = self._as_read
             train, test = (split and split.relabelled(torch.tensor(labels)) for split in (read.train, read.test))
-            self.contents = replace(read, train=train, test=test, class_names=names)
-            vars(self).pop("_training", None)
+            self._replace(replace(read, train=train, test=test, class_names=names))
+
+    def _replace(self, contents: Contents) -> None:
+        self.contents = contents
+        for derived in ("_training", "_scored", "_pool"):
+            vars(self).pop(derived, None)
+
+    def score_all(self) -> None:
+        """For a model that was not fitted on this data: unsplit images are all test images, unless held_out is set."""
+        if self._as_read.unsplit and self.held_out is None:
+            self._as_read, contents = (
+                replace(each, train=None, test=each.train and each.train.shuffled(), unsplit=False)
+                for each in (self._as_read, self.contents)
+            )
+            self._replace(contents)
+
+    def expect_foreign_weights(self, fitting: bool) -> None:
+        """For weights of which neither the classes nor the training images are known. Refuses what that leaves open."""
+        self._check_order()
+        if fitting:
+            return
+        self.score_all()
+        if self.contents.test is None and self.held_out is None and "test" not in self.contents.doubts:
+            passed_over = self.contents.unlabelled and f" There are no labels for {listed(self.contents.unlabelled)}."
+            raise InputError(
+                f"{self.root} has only training images, and weights from elsewhere may have been trained on any of "
+                f"them.{passed_over or ''} Give a `test` folder, or arrays test_x and test_y."
+            )
+
+    def _check_order(self) -> None:
+        if self.contents.unordered and not self._order_known:
+            names = self.contents.class_names
+            raise InputError(
+                f"The order of the classes in {self.root} is not clear, and the model does not name its own. Set "
+                f"--data.class_order to numeric ({listed(names)}), or to text, as torchvision and Keras sort them "
+                f"({listed(sorted(names))}), or list them in --data.class_names."
+            )
 
     @cached_property
     def _training(self) -> tuple[Split, Split]:
         everything = self.contents.train
         if everything is None:
-            raise InputError(f"{self.root} has no training images for {type(self).__name__}.")
+            raise InputError(
+                self.contents.doubts.get("train", f"{self.root} has no training images for {type(self).__name__}.")
+            )
         held_out = min(_HELD_OUT, len(everything) // 10) if self.held_out is None else self.held_out
         if held_out >= len(everything):
             raise InputError(f"held_out is {held_out}, which leaves none of the {len(everything)} training images.")
         order = fixed_shuffle(len(everything))
         return everything.subset(order[held_out:][: self.train_images]), everything.subset(order[:held_out])
+
+    @cached_property
+    def _scored(self) -> Split:
+        contents = self.contents
+        if "test" in contents.doubts:
+            raise InputError(contents.doubts["test"])
+        if not (split := contents.test or self.held_out_split):
+            raise InputError(f"{self.root} has no test images, and none are held out of its training images.")
+        if contents.test is None and (contents.unsplit or contents.unlabelled):
+            warnings.warn(
+                f"{self.root} has no labelled test split, so only the {len(split)} pictures that fit holds out are "
+                "scored. To score a whole folder that the model was not trained on, set --data.test_only true.",
+                stacklevel=1,
+            )
+        return split
 
     @property
     def train_split(self) -> Split:
@@ -137,35 +196,58 @@ class ImageData(LightningDataModule):
     @property
     def test_split(self) -> Split:
         """The test images, or the held-out ones if there are none."""
-        if not (split := self.contents.test or self.held_out_split):
-            raise InputError(f"{self.root} has no test images, and none are held out of its training images.")
-        return split
+        self._check_order()
+        return self._scored
 
     def evaluation_split(self) -> tuple[str, Split]:
         """The name and the images of the split that the running stage is scored on."""
-        split = self.held_out_split if self._fitting else self.test_split
+        split = self.held_out_split if self._fitting else self._scored
         return "test" if split is self.contents.test else "held-out", split
+
+    def pool(self) -> Tensor | None:
+        """Training images for a surrogate to learn on: all in their order, or a fixed sample of a large set."""
+        return self._pool
+
+    @cached_property
+    def _pool(self) -> Tensor | None:
+        if (train := self.contents.train) is None:
+            return None
+        shape = self._image_shape()
+        room = _POOL_BYTES // (math.prod(shape) * train.itemsize)
+        whole = len(train) <= min(room, _WHOLE_POOL)
+        chosen = slice(None) if whole else fixed_shuffle(len(train))[: min(room, _POOL_IMAGES)].sort().values
+        images = train.sample(chosen, shape)
+        return images if len(images) else None
 
     def name_of(self, dataset: object) -> str | None:
         """Which of this module's splits `dataset` is, if any."""
-        splits = {"test": self.contents.test}
-        if self.contents.train is not None:
-            splits |= {"training": self.train_split, "held-out": self.held_out_split}
-        return next((name for name, split in splits.items() if split is not None and split is dataset), None)
+        if dataset is not None and dataset is self.contents.test:
+            return "test"
+        splits = () if self.contents.train is None else zip(("training", "held-out"), self._training, strict=True)
+        return next((name for name, split in splits if split is dataset), None)
 
     def shape_settings(self) -> dict[str, Any]:
         """The network arguments that the data decides."""
-        split = self.contents.train or self.contents.test
+        if len(names := self.contents.class_names) < 2:
+            raise InputError(f"{self.root} has 1 class, {listed(names)}; a classifier needs at least 2.")
+        shape = list(self._image_shape())
+        return {"image_shape": shape, "in_channels": shape[0], "num_classes": len(names)}
+
+    def _image_shape(self) -> tuple[int, ...]:
+        train, test = self.contents.train, self.contents.test
+        split = (train or test) if self._fitting else (test or train)
         assert split is not None
-        shape = list(split.images.shape[1:])
-        return {"image_shape": shape, "in_channels": shape[0], "num_classes": len(self.contents.class_names)}
+        return split.image_shape
 
     def prepare_data(self) -> None:
-        self.shape_settings()  # reads, and so downloads, on one process before the others look
+        _ = self.contents  # downloads on one process, before the others look
 
     def setup(self, stage: str) -> None:
+        """Reads the pixels that the stage uses and no others, so that a damaged file stops a run before it begins."""
         self._fitting = stage == "fit"
-        self.evaluation_split()  # fails early
+        self._order_known |= self._fitting  # the model learns this order
+        for split in self._training if self._fitting else [self._scored]:
+            _ = split.images
 
     def train_dataloader(self) -> DataLoader[Any]:
         # A last batch of one image would break BatchNorm. The shuffle leaves out other images each epoch.
@@ -176,7 +258,7 @@ class ImageData(LightningDataModule):
         return DataLoader(split, self.batch_size, shuffle=True, drop_last=drop_last, collate_fn=tuple)
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
-        _, split = self.evaluation_split()
+        split = self.held_out_split if self._fitting else self.test_split
         return self._in_order(split) if len(split) else []
 
     def test_dataloader(self) -> DataLoader[Any]:

@@ -1,49 +1,39 @@
 """A user's own images, from an `.npz` file or from folders."""
 
-import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from neurobust.data.arrays import read_npz
-from neurobust.data.images import MAX_SIDE, check_limits
+from neurobust.data.classes import class_name, listed, numerically, positions
+from neurobust.data.images import MAX_SIDE
+from neurobust.data.layout import layout_of
+from neurobust.data.listing import find_pictures
 from neurobust.data.module import ImageData
-from neurobust.data.pictures import class_name, find_pictures, read_picture, subfolders
-from neurobust.data.splits import Contents, Split, fixed_shuffle
+from neurobust.data.pictures import Pictures
+from neurobust.data.splits import Contents, LazySplit
 from neurobust.errors import InputError
-from neurobust.runtime.settings import at_least, recorded
-
-_INSTEAD_OF_TEST = ("val", "valid", "validation")
-
-
-def _classes_in(folder: Path) -> set[str]:
-    return {class_name(path.name) for path in subfolders(folder)}
-
-
-def _contents(splits: dict[str, Split], class_names: list[str], source: Path) -> Contents:
-    if len(class_names) < 2:
-        raise InputError(f"{source} has {len(class_names)} class; a classifier needs at least 2.")
-    test = splits.get("test")
-    # Own data is often sorted by class, and an evaluation may take only the first so many images.
-    return Contents(splits.get("train"), test and test.subset(fixed_shuffle(len(test))), class_names)
+from neurobust.runtime.settings import at_least, one_of, recorded
 
 
 class Npz(ImageData):
-    """An `.npz` file, given as `root`, with `train_x` and `train_y`, `test_x` and `test_y`, or all four.
+    """An `.npz` file, given as `root`, with `train_x` and `train_y`, `test_x` and `test_y`, or names like these.
 
-    Images are uint8, or floats in [0, 1]: NHW, NHWC or NCHW. Labels count from 0. `class_names` is optional.
+    Images are from 0 to 255, or floats in [0, 1]: NHW, NHWC or NCHW. Labels count from 0, or are one-hot.
+    `class_names` is optional.
     """
 
     def read(self) -> Contents:
         if not self.root.is_file():
             raise InputError(f"There is no .npz file at {self.root}. Set --data.root to one.")
-        return _contents(*read_npz(self.root), self.root)
+        contents = read_npz(self.root)
+        return replace(contents, test=contents.test and contents.test.shuffled())
 
 
 class ImageFolder(ImageData):
-    """Pictures in `root/train/CLASS/` and `root/test/CLASS/`, in either alone, or all for training in `root/CLASS/`.
+    """Pictures in `root/train/CLASS/` and `root/test/CLASS/`, under names like these, or in `root/CLASS/`.
 
     Args:
         root: The folder.
@@ -55,6 +45,8 @@ class ImageFolder(ImageData):
         greyscale: Give one channel, not three.
         class_names: The classes in the order of the model's logits. The default is the folders' names, sorted.
         test_only: Take the pictures in `root/CLASS/` as test images, for a model that was trained on none of them.
+        class_order: How to sort the folders' names: numeric puts 2 before 10, and text, as torchvision and Keras do,
+            puts 10 before 2. Weights from elsewhere need it, or class_names, where the two differ.
     """
 
     @recorded
@@ -68,57 +60,43 @@ class ImageFolder(ImageData):
         greyscale: bool = False,
         class_names: Sequence[str | int] | None = None,
         test_only: bool = False,
+        class_order: str | None = None,
     ) -> None:
         super().__init__(root, batch_size, held_out, train_images)
         at_least(1, size=size)
         if size is not None and size > MAX_SIDE:
             raise InputError(f"size is {size}, which passes the limit of {MAX_SIDE} pixels a side.")
-        self.size, self.greyscale, self.test_only = size, greyscale, test_only
-        self.class_names = [class_name(str(name)) for name in class_names or ()]
+        if class_order is not None:
+            one_of(("numeric", "text"), class_order=class_order)
+        self.size, self.greyscale, self.test_only, self.class_order = size, greyscale, test_only, class_order
+        self.class_names = [class_name(name) for name in class_names or ()]
         if len(set(self.class_names)) < len(self.class_names):
             raise InputError(f"class_names names a class twice: {self.class_names}.")
 
     def read(self) -> Contents:
-        folders = self._folders()
-        files = {split: find_pictures(folder) for split, folder in folders.items()}
-        names = self.class_names or sorted({name for name, _ in files.get("train") or files["test"]})
-        for split, found in files.items():
-            if unknown := {name for name, _ in found} - set(names):
-                known = "class_names" if self.class_names else folders["train"]
-                raise InputError(f"{folders[split]} has classes that {known} lacks: {sorted(unknown)}.")
-        label_of = {name: label for label, name in enumerate(names)}
-        first = next(iter(files.values()))[0][1]
-        shape = read_picture(first, self.size, self.greyscale).shape
-        for split, found in files.items():
-            check_limits(folders[split], (len(found), *shape))
-        splits = {}
-        for split, found in files.items():
-            images = np.empty((len(found), *shape), np.uint8)
-            for index, (_, path) in enumerate(found):
-                if (pixels := read_picture(path, self.size, self.greyscale)).shape != shape:
-                    raise InputError(f"{path} and {first} differ in size. Set --data.size to scale all pictures.")
-                images[index] = pixels
-            splits[split] = Split(torch.from_numpy(images), torch.tensor([label_of[name] for name, _ in found]))
-        return _contents(splits, names, self.root)
-
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage != "fit" and self._folders() == {"train": self.root}:
-            warnings.warn(
-                f"{self.root} has no test folder, so only the {len(self.held_out_split)} pictures that fit holds out "
-                "are scored. If the model was trained on none of its pictures, set --data.test_only true.",
-                stacklevel=1,
-            )
-
-    def _folders(self) -> dict[str, Path]:
-        """The folder of each split."""
         if not self.root.is_dir():
             raise InputError(f"There is no folder at {self.root}. Set --data.root to one with a subfolder a class.")
-        inside = {path.name.lower(): path for path in subfolders(self.root)}
-        folders: dict[str, Path] = {split: inside[split] for split in ("train", "test") if split in inside}
-        if folders or len(inside) == 1:  # among other folders, `valid` is a class
-            for name in filter(inside.__contains__, _INSTEAD_OF_TEST):
-                # ImageNet's val folder, for one, is not sorted into classes.
-                if "train" not in folders or set() < _classes_in(inside[name]) <= _classes_in(folders["train"]):
-                    folders.setdefault("test", inside[name])
-        return folders or {"test" if self.test_only else "train": self.root}
+        layout = layout_of(self.root, self.class_names, self.test_only)
+        doubts, names, splits = dict(layout.doubts), self.class_names, {}
+        for split, folder in layout.folders.items():  # the training folder is first, and so gives the names
+            classes, paths = zip(*find_pictures(folder), strict=True)
+            own = sorted(set(classes))
+            names = names or (own if self.class_order == "text" else numerically(own))
+            label_of = positions(own, names)
+            if unknown := [name for name in own if name not in label_of]:
+                known = "class_names" if self.class_names else layout.folders["train"]
+                doubts[split] = f"{folder} has classes that {known} lacks: {listed(unknown)}."
+                continue
+            labels = torch.tensor([label_of[name] for name in classes])
+            splits[split] = LazySplit(Pictures(folder, paths, self.size, self.greyscale), labels)
+        if not splits:
+            raise InputError(" ".join(doubts.values()) or f"{self.root} has no split with two classes or more.")
+        return Contents(
+            splits.get("train"),
+            splits["test"].shuffled() if "test" in splits else None,
+            names,
+            unsplit=layout.unsplit,
+            unordered=not self.class_names and self.class_order is None and names != sorted(names),
+            doubts=doubts,
+            unlabelled=layout.unlabelled,
+        )

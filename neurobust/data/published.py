@@ -105,7 +105,7 @@ class CIFAR10C(ImageData):
     """
 
     published_as = "CIFAR-10-C"
-    archive = Download("https://zenodo.org/records/2535967/files/CIFAR-10-C.tar")
+    archive = Download("https://zenodo.org/records/2535967/files/CIFAR-10-C.tar", "56bf5dcef84df0e2308c6dcbcbbd8499")
     class_names: Sequence[str] = tuple("airplane automobile bird cat deer dog frog horse ship truck".split())  # noqa: SIM905
 
     @recorded
@@ -131,18 +131,32 @@ class CIFAR10C(ImageData):
         unpack(self.title, self.archive, folder, [f"{name}.npy" for name in ("labels", *self.kinds)])
         return folder
 
+    def check(self) -> None:
+        """Fetches what is missing, and refuses a damaged file from its header and size. It reads no pixels."""
+        self._mapped()
+
     def parts(self) -> Iterator[tuple[str, int, Split]]:
         """Each corruption at each severity, read one at a time."""
-        folder = self.fetch()
-        with reading(folder / "labels.npy"):
-            labels = np.load(folder / "labels.npy", mmap_mode="r").reshape(len(SEVERITIES), -1)
+        labels, arrays = self._mapped()
         for corruption in self.kinds:
-            path = folder / f"{corruption}.npy"
-            with reading(path):
-                images = np.load(path, mmap_mode="r").reshape(*labels.shape, 32, 32, 3).transpose(0, 1, 4, 2, 3)
+            images = arrays.pop(0).reshape(*labels.shape, 32, 32, 3).transpose(0, 1, 4, 2, 3)
             for severity in self.severities:
                 chosen = severity - 1, slice(self.images_each)
-                yield corruption, severity, _split(images[chosen], labels[chosen], path)
+                yield corruption, severity, _split(images[chosen], labels[chosen], self.root)
+
+    def _mapped(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The labels by severity, and each kind's images. NumPy does not map a file that is too short."""
+        folder, arrays = self.fetch(), []
+        with reading(folder / "labels.npy"):
+            labels = np.load(folder / "labels.npy").reshape(len(SEVERITIES), -1)
+            if not labels.size or not np.isin(labels, range(len(self.class_names))).all():
+                raise ValueError(f"its labels are not from 0 to {len(self.class_names) - 1}")
+        for path in (folder / f"{corruption}.npy" for corruption in self.kinds):
+            with reading(path):
+                arrays.append(images := np.load(path, mmap_mode="r"))
+                if (images.dtype, images.shape) != (np.uint8, expected := (labels.size, 32, 32, 3)):
+                    raise ValueError(f"it is {images.dtype} of shape {images.shape}, not uint8 of shape {expected}")
+        return labels, arrays
 
     def read(self) -> Contents:
         parts = [split for _, _, split in self.parts()]
@@ -156,5 +170,5 @@ class CIFAR100C(CIFAR10C):
     """CIFAR-100-C (Hendrycks and Dietterich), as `root/CIFAR-100-C` or the archive that holds it. Test images only."""
 
     published_as = "CIFAR-100-C"
-    archive = Download("https://zenodo.org/records/3555552/files/CIFAR-100-C.tar")
+    archive = Download("https://zenodo.org/records/3555552/files/CIFAR-100-C.tar", "11f0ed0f1191edbf9fa23466ae6021d3")
     class_names = tuple(str(label) for label in range(100))

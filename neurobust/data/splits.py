@@ -1,9 +1,10 @@
-"""Labelled images in memory."""
+"""Labelled images, in memory or still on disk."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -24,6 +25,14 @@ class Split(Dataset[tuple[Tensor, Tensor]]):
     def __init__(self, images: Tensor, labels: Tensor) -> None:
         self.images, self.labels = images, labels
 
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return tuple(self.images.shape[1:])
+
+    @property
+    def itemsize(self) -> int:
+        return self.images.itemsize
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -36,6 +45,14 @@ class Split(Dataset[tuple[Tensor, Tensor]]):
     def subset(self, indices: Tensor | slice) -> "Split":
         return Split(self.images[indices], self.labels[indices])
 
+    def shuffled(self) -> "Split":
+        """Own data is often sorted by class, and an evaluation may take only the first so many images."""
+        return self.subset(fixed_shuffle(len(self)))
+
+    def sample(self, indices: Tensor | slice, shape: Sequence[int]) -> Tensor:
+        """Those of these images that can be had in this shape, without their labels."""
+        return self.images[indices]
+
     def relabelled(self, table: Tensor) -> "Split":
         """The same images, with `table[label]` for each label."""
         split = copy.copy(self)
@@ -43,10 +60,64 @@ class Split(Dataset[tuple[Tensor, Tensor]]):
         return split
 
 
+class Source(Protocol):
+    """Images on disk, each of `shape` and with `itemsize` bytes a value once it is read."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def itemsize(self) -> int: ...
+
+    def read(self, rows: Tensor) -> Tensor:
+        """These images, in this order. Refuses any that is damaged."""
+
+    def sample(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """Those of these images that can be had in this shape, with a warning of the rest."""
+
+
+class LazySplit(Split):
+    """Reads its pixels when they are first used. A subset reads only its own."""
+
+    def __init__(self, source: Source, labels: Tensor, rows: Tensor | None = None) -> None:
+        self._source, self.labels, self._rows = source, labels, torch.arange(len(labels)) if rows is None else rows
+
+    @cached_property
+    def images(self) -> Tensor:  # type: ignore[override]
+        return self._source.read(self._rows)
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self._source.shape
+
+    @property
+    def itemsize(self) -> int:
+        return self._source.itemsize
+
+    def subset(self, indices: Tensor | slice) -> Split:
+        if "images" in vars(self):
+            return super().subset(indices)
+        return LazySplit(self._source, self.labels[indices], self._rows[indices])
+
+    def sample(self, indices: Tensor | slice, shape: Sequence[int]) -> Tensor:
+        return self._source.sample(self._rows[indices], shape)
+
+
 @dataclass(frozen=True)
 class Contents:
-    """What a data source holds. At least one split is present."""
+    """What a data source holds. At least one split is present.
+
+    Attributes:
+        unsplit: Nothing says that the images in `train` are for training; they are just all there are.
+        unordered: The classes sort differently by number and as text, and nothing says which is meant.
+        doubts: For "train" or "test", why it cannot be told which images these are.
+        unlabelled: The folders or arrays that were passed over, since their images have no classes.
+    """
 
     train: Split | None
     test: Split | None
     class_names: Sequence[str]
+    unsplit: bool = False
+    unordered: bool = False
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    unlabelled: Sequence[str] = ()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torchvision
 
 from neurobust import InputError
 from neurobust.data import ImageFolder, Npz
@@ -25,17 +26,19 @@ def classes(root, names, splits=("test",)):
         (["03", "07"], NUMBERS, [3, 7]),
         (["Cat", "sea_lion"], ["sea lion", "cow", "cat"], [2, 0]),
         (["b", "a"], ["A", "a", "B", "b"], [3, 1]),
+        (["dog"], ["cat", "dog"], [1]),
         (["0", "1"], ["dog", "cat", "cow"], [0, 1]),
         (["cat", "dog"], ["0", "1"], [0, 1]),
     ],
 )
 def test_classes_are_matched_by_name(folders, model, labels, tmp_path):
-    data = ImageFolder(classes(tmp_path, folders, ("train", "test")), held_out=0)
+    splits = ("train", "test") if len(folders) > 1 else ("test",)
+    data = ImageFolder(classes(tmp_path, folders, splits), held_out=0)
     data.setup("validate")
-    assert len(data.train_split) == len(folders)
     for _ in range(2):
         data.match_classes(model)
-        assert shades(data.test_split) == shades(data.train_split) == dict(enumerate(labels))
+        for split in splits:
+            assert shades(getattr(data, f"{split}_split")) == dict(enumerate(labels))
     assert data.shape_settings()["num_classes"] == len(model)
 
 
@@ -50,3 +53,30 @@ def test_labels_without_names_are_the_models_own(tmp_path):
     data = Npz(tmp_path / "own.npz")
     data.match_classes(np.array(["dog", "cat", "cow"]))
     assert (data.contents.train.labels.tolist(), data.contents.class_names) == ([1, 0, 1], ["dog", "cat", "cow"])
+
+
+def test_class_names_give_the_models_order(tmp_path):
+    data = ImageFolder(classes(tmp_path, ["cat", "dog"]), class_names=["dog", "cow", "cat"])
+    assert (shades(data.test_split), data.shape_settings()["num_classes"]) == ({0: 2, 1: 0}, 3)
+    with pytest.raises(InputError, match="class_names lacks: cat"):
+        ImageFolder(tmp_path, class_names=["dog", "cow"]).prepare_data()
+
+
+@pytest.mark.parametrize("names", [NUMBERS, [f"class{number}" for number in range(1, 12)]])
+def test_an_order_that_could_be_numeric_or_text_must_be_settled(names, tmp_path):
+    root, numeric = classes(tmp_path, names, ("train", "test")), dict(enumerate(range(11)))
+    data = ImageFolder(root)
+    data.setup("validate")
+    for use in (data.val_dataloader, data.test_dataloader, lambda: data.expect_foreign_weights(fitting=True)):
+        with pytest.raises(InputError, match=r"order.*class_order to numeric.*class_names"):
+            use()
+    data.setup("fit")
+    assert shades(data.test_split) == shades(ImageFolder(root, class_order="numeric").test_split) == numeric
+    assert shades(ImageFolder(root, class_names=names).test_split) == numeric
+    theirs = torchvision.datasets.ImageFolder(root / "test").class_to_idx
+    assert shades(ImageFolder(root, class_order="text").test_split) == dict(enumerate(map(theirs.get, names)))
+
+
+def test_a_model_with_numbers_for_names_settles_no_other_order(tmp_path):
+    with pytest.raises(InputError, match="order"):
+        ImageFolder(classes(tmp_path, range(1, 12))).match_classes(NUMBERS)

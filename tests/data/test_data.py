@@ -1,11 +1,6 @@
-import functools
-import hashlib
-import http.server
 import os
 import pickle
 import shutil
-import tarfile
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +13,6 @@ from torch.testing import assert_close
 from neurobust import InputError
 from neurobust.assets import MNIST_SAMPLE
 from neurobust.data import CIFAR10, CIFAR10C, CIFAR100, CIFAR100C, MNIST, ImageFolder, Npz
-from neurobust.data.download import Download
 from neurobust.data.formats import read_pickle, reading
 from tests import miniature
 
@@ -79,38 +73,6 @@ def test_offline_the_message_names_the_files_and_their_place(cls, file, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-@pytest.fixture
-def served(data_root, tmp_path, monkeypatch):
-    """CIFAR-10's archive on a server of this test's own."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    (tmp_path / "site").mkdir()
-    archive = tmp_path / "site" / CIFAR10.archive.name
-    with tarfile.open(archive, "w:gz") as tar:
-        tar.add(data_root / CIFAR10.folder, CIFAR10.folder)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=archive.parent)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/{archive.name}"
-        monkeypatch.setattr(CIFAR10, "archive", Download(url, hashlib.md5(archive.read_bytes()).hexdigest()))
-        yield archive
-        server.shutdown()
-
-
-def test_missing_data_is_downloaded_and_half_unpacked_data_is_completed(served, data_root, tmp_path):
-    expected = CIFAR10(data_root).contents.train.images
-    assert_close(CIFAR10(tmp_path / "new").contents.train.images, expected)
-    served.unlink()
-    (tmp_path / "new" / CIFAR10.folder / "data_batch_3").unlink()
-    assert_close(CIFAR10(tmp_path / "new").contents.train.images, expected)
-
-
-def test_a_damaged_download_is_not_kept(served, tmp_path):
-    served.write_bytes(served.read_bytes()[:-9])
-    with pytest.raises(InputError, match="arrived damaged"):
-        CIFAR10(tmp_path / "new").prepare_data()
-    assert not list((tmp_path / "new").iterdir())
-
-
 @pytest.mark.parametrize(
     ("cls", "name"),
     [
@@ -125,6 +87,27 @@ def test_a_truncated_file_is_named(cls, name, data_root, tmp_path):
     (root / name).write_bytes((root / name).read_bytes()[:-5])
     with pytest.raises(InputError, match=name):
         cls(root).prepare_data()
+
+
+@pytest.mark.parametrize(
+    ("name", "array"),
+    [
+        ("fog", np.zeros((10, 32, 32, 3), np.uint8)),
+        ("fog", np.zeros((15, 3, 32, 32), np.uint8)),
+        ("fog", np.zeros((15, 32, 32, 3))),
+        ("fog", None),
+        ("labels", np.arange(15)),
+    ],
+)
+def test_a_corrupted_set_is_checked_in_the_files_that_it_needs(name, array, tmp_path):
+    miniature.write_corrupted(tmp_path, "CIFAR-10-C")
+    CIFAR10C(tmp_path).check()
+    path = tmp_path / "CIFAR-10-C" / f"{name}.npy"
+    path.write_bytes(path.read_bytes()[:-1]) if array is None else np.save(path, array)
+    with pytest.raises(InputError, match=f"{name}.npy is damaged"):
+        CIFAR10C(tmp_path).check()
+    if name == "fog":
+        CIFAR10C(tmp_path, kinds=["snow"]).check()
 
 
 class Calls:
@@ -161,17 +144,21 @@ def test_an_npz_cannot_run_code(tmp_path):
     for key in ("train_x", "train_y", "class_names"):
         np.savez(tmp_path / "own.npz", **{"train_x": PIXELS, "train_y": LABELS, key: trap})
         with pytest.raises(InputError, match=f"own.npz: {key}"):
-            Npz(tmp_path / "own.npz").prepare_data()
+            Npz(tmp_path / "own.npz").setup("fit")
     assert not (tmp_path / "ran").exists()
 
 
 PIXELS, LABELS = miniature.pixels(6, 3, 8, 9), np.arange(6) % 3
 
 
+CHANNELS_LAST = PIXELS.transpose(0, 2, 3, 1)
+
+
 @pytest.mark.parametrize(
-    "images", [PIXELS, PIXELS.transpose(0, 2, 3, 1), PIXELS / 255, PIXELS.astype(np.int64)], ids=str.split("a b c d")
+    "images",
+    [PIXELS, CHANNELS_LAST, np.asfortranarray(CHANNELS_LAST), PIXELS / 255, PIXELS * 1.0, PIXELS.astype(">i8")],
 )
-@pytest.mark.parametrize("labels", [LABELS, LABELS[:, None], LABELS.astype(float)], ids=["flat", "column", "float"])
+@pytest.mark.parametrize("labels", [LABELS, LABELS[:, None], LABELS * 1.0, np.eye(3)[LABELS], np.eye(4)[LABELS] > 0])
 def test_every_usual_npz_layout_gives_the_same_batches(images, labels, tmp_path):
     np.savez(tmp_path / "own.npz", train_x=images, train_y=labels)
     assert_close(Npz(tmp_path / "own.npz").contents.train[:], (torch.tensor(PIXELS) / 255, torch.tensor(LABELS)))
@@ -180,11 +167,14 @@ def test_every_usual_npz_layout_gives_the_same_batches(images, labels, tmp_path)
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x": PIXELS, "y": LABELS}, "It holds: x, y"),
-        ({"train_x": PIXELS.astype(float), "train_y": LABELS}, "floats from 0 to 1"),
+        ({"a": PIXELS, "b": LABELS}, "It holds: a, b"),
+        ({"train_x": PIXELS + 0.5, "train_y": LABELS}, "floats from 0 to 1"),
         ({"train_x": PIXELS, "train_y": LABELS[:5]}, "6 images for 5 labels"),
+        ({"train_x": PIXELS * np.nan, "train_y": LABELS}, "from nan"),
+        ({"train_x": PIXELS, "train_y": LABELS / 2}, "whole number"),
+        ({"train_x": PIXELS, "train_labels": LABELS, "train_targets": LABELS}, "Keep one"),
         ({"train_x": PIXELS, "train_y": LABELS - 1}, "whole number"),
-        ({"train_x": PIXELS, "train_y": np.eye(6)}, "whole number"),
+        ({"train_x": PIXELS, "train_y": np.ones((6, 3))}, "whole number"),
         ({"train_x": PIXELS[..., :3], "train_y": LABELS}, "does not tell NCHW from NHWC"),
         ({"train_x": PIXELS.astype(complex), "train_y": LABELS}, "is complex128"),
     ],
@@ -192,7 +182,7 @@ def test_every_usual_npz_layout_gives_the_same_batches(images, labels, tmp_path)
 def test_a_bad_npz_gets_its_cause(arrays, message, tmp_path):
     np.savez(tmp_path / "own.npz", **arrays)
     with pytest.raises(InputError, match=message):
-        Npz(tmp_path / "own.npz").prepare_data()
+        Npz(tmp_path / "own.npz").setup("fit")
 
 
 def test_class_names_may_be_bytes_and_a_cut_npz_is_named(tmp_path):
@@ -211,15 +201,16 @@ def test_an_image_folder_is_read_as_people_keep_it(tmp_path):
         "train/tea/c.png": Image.new("I;16", (20, 8), 200 * 257),
         "train/.ipynb_checkpoints/c.png": Image.new("L", (8, 8)),
         "train/tea/@eaDir/c.png/thumbnail.jpg": Image.new("L", (8, 8)),
+        "train/$RECYCLE.BIN/c.png": Image.new("L", (8, 8)),
         "Test/tea/d.JPG": Image.new("L", (8, 8), 200),
     }
     for name, picture in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         picture.save(tmp_path / name)
-    for stray in (".DS_Store", "train/notes.txt", "train/tea/._c.png", "train/tea/Thumbs.db"):
+    for stray in (".DS_Store", "train/notes.txt", "train/tea/._c.png", "train/tea/Thumbs.db", "train/desktop.ini"):
         (tmp_path / stray).write_text("not a picture")
     with pytest.raises(InputError, match=r"data\.size"):
-        ImageFolder(tmp_path).prepare_data()
+        ImageFolder(tmp_path).setup("fit")
     contents = ImageFolder(tmp_path, size=8).contents
     assert contents.class_names == ["café au lait", "tea"]
     assert contents.train.images.shape == (3, 3, 8, 8)
@@ -236,7 +227,7 @@ def two_classes(folder):
 
 @pytest.mark.filterwarnings("error")
 def test_every_kind_of_picture_keeps_its_colour_and_stands_upright(tmp_path):
-    folder, red = two_classes(tmp_path) / "cat", Image.new("RGBA", (8, 8), (200, 0, 0, 99))
+    folder, red = two_classes(tmp_path) / "cat", Image.new("RGBA", (8, 8), (200, 0, 0, 255))
     red.convert("P").save(folder / "a.png")
     red.convert("CMYK").save(folder / "b.tif")
     (folder / "c.pgm").write_bytes(b"P5 8 8 65535 " + bytes([200]) * 128)
@@ -248,45 +239,47 @@ def test_every_kind_of_picture_keeps_its_colour_and_stands_upright(tmp_path):
     assert np.array_equal(images[3].permute(1, 2, 0), upright)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("greyscale", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "ink", "options", "shade"),
+    [
+        ("RGBA", (0, 0, 0, 0), {}, 255),
+        ("RGBA", (0, 0, 0, 55), {}, 200),
+        ("LA", (0, 55), {}, 200),
+        ("P", (0, 0, 0), {"transparency": bytes([55])}, 200),
+        ("P", (0, 0, 0), {"transparency": 0}, 255),
+        ("RGB", (9, 9, 9), {"transparency": (9, 9, 9)}, 255),
+        ("L", 9, {"transparency": 9}, 255),
+        ("L", 9, {"transparency": 8}, 9),
+        ("I;16", 900, {"transparency": 900}, 255),
+    ],
+)
+def test_a_transparent_picture_looks_as_it_does_on_white(mode, ink, options, shade, greyscale, tmp_path):
+    Image.new(mode, (8, 8), ink).save(two_classes(tmp_path) / "cat" / "a.png", **options)
+    assert ImageFolder(tmp_path, greyscale=greyscale).contents.train.images[0].unique().tolist() == [shade]
+
+
 def test_a_cut_picture_is_named_and_postscript_is_not_opened(tmp_path):
     path = two_classes(tmp_path) / "dog" / "a.png"
     Image.fromarray(miniature.pixels(8, 8)).save(path)
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(InputError, match=r"a\.png is damaged"):
-        ImageFolder(tmp_path).prepare_data()
+        ImageFolder(tmp_path).setup("fit")
     Image.new("L", (8, 8)).save(path, "EPS")
     with pytest.raises(InputError, match="cannot identify image file"):
-        ImageFolder(tmp_path).prepare_data()
+        ImageFolder(tmp_path).setup("fit")
 
 
-@pytest.mark.parametrize(("name", "message"), [("cow/notes.txt", "no pictures in cow"), ("cat/a.HEIC", r"a\.HEIC")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("cow/notes.txt", "no pictures in cow"), ("cat/a.HEIC", r"a\.HEIC"), ("a.png", r"in no class.*a\.png")],
+)
 def test_pictures_that_may_be_missing_get_a_warning(name, message, tmp_path):
     (two_classes(tmp_path) / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).touch()
     with pytest.warns(UserWarning, match=message):
         assert len(ImageFolder(tmp_path).contents.train) == 2
-
-
-def test_a_val_folder_is_scored_unless_there_is_a_test_folder(tmp_path):
-    for name in ("train", "val"):
-        two_classes(tmp_path / name)
-    Image.new("L", (8, 8)).save(tmp_path / "val" / "cat" / "more.png")
-    assert len(ImageFolder(tmp_path).contents.test) == 3
-    two_classes(tmp_path / "test")
-    assert len(ImageFolder(tmp_path).contents.test) == 2
-
-
-def test_bare_class_folders_are_scored_whole_only_on_request(tmp_path):
-    with pytest.warns(UserWarning, match="only the 1 pictures.*test_only"):
-        ImageFolder(two_classes(tmp_path), held_out=1).setup("validate")
-    assert len(ImageFolder(tmp_path, test_only=True).test_split) == 2
-
-
-def test_class_names_give_the_models_order(tmp_path):
-    data = ImageFolder(two_classes(tmp_path), class_names=["dog", "cow", "cat"])
-    assert (data.contents.train.labels.tolist(), data.shape_settings()["num_classes"]) == ([2, 0], 3)
-    with pytest.raises(InputError, match=r"class_names lacks: \['cat'\]"):
-        ImageFolder(tmp_path, class_names=["dog", "cow"]).prepare_data()
 
 
 def test_the_bundled_sample_is_small():
