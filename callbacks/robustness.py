@@ -90,7 +90,7 @@ class Robustness(ImageCallback):
         if not getattr(model, "gives_logits", True) and (self.every_n_epochs != 0 or not fitting):
             raise InputError(f"{type(model).__name__} classifies nothing to attack. Fine-tune it first.")
         if self.corruptions is not None and not fitting:
-            self.corruptions.fetch()
+            self.corruptions.check()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = getattr(trainer, "datamodule", None)
@@ -149,7 +149,7 @@ class Robustness(ImageCallback):
             self.norm,
             data.usual_eps.get(self.norm.name) if data and self.eps is None else self.eps,
             self.seed,
-            data.contents.train.images if data and data.contents.train else None,
+            data.pool() if data else None,
             subject=subject_of(trainer, model, self.name),
             resume_dir=None if fitting else self.resume_dir or Path(trainer.default_root_dir, ".unfinished"),
             distributed=distributed,

@@ -30,6 +30,7 @@ from neurobust.notices import quiet_lightning
 from neurobust.runtime.settings import arguments_of, is_own, record
 from neurobust.storage import SafeCheckpointIO, checkpoints
 from neurobust.training.method import Method
+from neurobust.training.resuming import adapt_data
 
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
@@ -97,6 +98,10 @@ class _CLI(LightningCLI):
         config = self.config
         try:
             self.datamodule = self.parser.instantiate(Namespace(data=config.data), instantiate_groups=False).data
+            if self._line.checkpoint is not None:
+                adapt_data(self._line.checkpoint, self.datamodule, self._line.fitting)
+            elif self._line.weights is not None:
+                self.datamodule.expect_foreign_weights(self._line.fitting)
             self.datamodule.setup(self._stage)
             if self._line.checkpoint is None:
                 _replace_defaults(config.model, self.datamodule.shape_settings())

@@ -76,6 +76,7 @@ class ImageData(LightningDataModule):
         self.root = arguments_of(self)["root"] = Path(root).absolute()
         self.batch_size, self.held_out, self.train_images = batch_size, held_out, train_images
         self._fitting, self._order_known = True, False
+        self._unsplit: Contents | None = None  # what `score_all` replaced, for a later fit
 
     @property
     def title(self) -> str:
@@ -129,6 +130,7 @@ class ImageData(LightningDataModule):
     def score_all(self) -> None:
         """For a model that was not fitted on this data: unsplit images are all test images, unless held_out is set."""
         if self._as_read.unsplit and self.held_out is None:
+            self._unsplit = self._as_read
             self._as_read, contents = (
                 replace(each, train=None, test=each.train and each.train.shuffled(), unsplit=False)
                 for each in (self._as_read, self.contents)
@@ -245,6 +247,9 @@ class ImageData(LightningDataModule):
     def setup(self, stage: str) -> None:
         """Reads the pixels that the stage uses and no others, so that a damaged file stops a run before it begins."""
         self._fitting = stage == "fit"
+        if self._fitting and self._unsplit is not None:
+            self._as_read, self._unsplit = self._unsplit, None
+            self._replace(self._as_read)
         self._order_known |= self._fitting  # the model learns this order
         for split in self._training if self._fitting else [self._scored]:
             _ = split.images

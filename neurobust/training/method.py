@@ -173,6 +173,7 @@ class Method(LightningModule):
     def check_checkpoint(self, stored: checkpoints.Checkpoint, data: ImageData | None, fitting: bool) -> None:
         """Refuses a checkpoint that cannot be resumed, or fairly scored on this data."""
         if data is not None:
+            resuming.adapt_data(stored, data, fitting)
             resuming.check_data(stored, data)
         if fitting:
             resuming.check_resumable(stored, arguments_of(self))

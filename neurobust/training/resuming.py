@@ -34,15 +34,22 @@ def facts_about(data: ImageData) -> dict[str, Any]:
     return {"class_names": data.contents.class_names, "root": str(data.root), "sizes": sizes}
 
 
+def adapt_data(stored: Checkpoint, data: ImageData, fitting: bool) -> None:
+    """Matches the data's classes to the checkpoint's by name. Of data that it never saw, all images can be scored."""
+    if (then := stored.run["data"]) is None:
+        data.expect_foreign_weights(fitting)
+        return
+    data.match_classes(then["class_names"])
+    as_many = then["sizes"] and then["sizes"][0] == len(data.contents.train or ())  # the same data, moved
+    if not (fitting or as_many or then["root"] == str(data.root)):
+        data.score_all()
+
+
 def check_data(stored: Checkpoint, data: ImageData) -> None:
     """Refuses data on which the checkpoint would get a wrong score without any sign of it."""
     if (then := stored.run["data"]) is None:
         return
     now = facts_about(data)
-    pairs = zip(then["class_names"], now["class_names"], strict=False)
-    for label, (old, new) in enumerate(pairs):
-        if old.casefold() != new.casefold() and str(label) not in (old, new):
-            raise InputError(f"Class {label} was {old!r} when {stored.path} was trained, and is {new!r} in this data.")
     if then["root"] == now["root"] and then["sizes"] and arguments_of(data).get("test_only") and not now["sizes"]:
         raise InputError(f"{stored.path} was trained on pictures in {data.root}, so they cannot all be test images.")
     if data.evaluation_split()[0] == "held-out" and then["root"] == now["root"] and then["sizes"] != now["sizes"]:

@@ -243,11 +243,11 @@ def test_only_runs_that_differ_in_their_seed_alone_share_a_row(fit, cli):
 def test_a_checkpoint_is_not_scored_on_its_training_images_or_on_other_classes(cli, tmp_path):
     arrays = {"train_x": miniature.pixels(20, 8, 8), "train_y": np.arange(20) % 2}
     np.savez("own.npz", **arrays, class_names=["cat", "dog"])
-    np.savez("other.npz", **arrays, class_names=["dog", "cat"])
+    np.savez("other.npz", **arrays, class_names=["dog", "cow"])
     run = cli("fit", "-c", "baseline/fc-mnist", "--data", "Npz", "--data.root", "own.npz", "--trainer.max_epochs", 1)
     validate = ["validate", "--ckpt_path", run / "last.ckpt", *QUICK]
     assert "may have been trained on" in cli.fails(*validate, "--data.held_out", 9)
-    assert "was 'cat'" in cli.fails(*validate, "--data.root", "other.npz")
+    assert "classes that the model lacks" in cli.fails(*validate, "--data.root", "other.npz")
     first = cli(*validate)
     assert record_of(first)["data"]["split"] == "held-out"
     again = record_of(cli(*validate, "--data.root", first / "adversarial.npz"))

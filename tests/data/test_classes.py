@@ -1,13 +1,16 @@
 """Each picture gets the label that the model has for its class."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torchvision
+from PIL import Image
 
-from neurobust import InputError
+from neurobust import InputError, Report
 from neurobust.data import ImageFolder, Npz
 from tests.data.folders import shades, write
-from tests.miniature import pixels
+from tests.miniature import QUICK, pixels
 
 NUMBERS = [str(number) for number in range(11)]
 
@@ -80,3 +83,20 @@ def test_an_order_that_could_be_numeric_or_text_must_be_settled(names, tmp_path)
 def test_a_model_with_numbers_for_names_settles_no_other_order(tmp_path):
     with pytest.raises(InputError, match="order"):
         ImageFolder(classes(tmp_path, range(1, 12))).match_classes(NUMBERS)
+
+
+def test_a_checkpoint_keeps_its_score_whichever_order_the_folders_are_sorted_in(cli, tmp_path):
+    for label in range(11):
+        for split in ("train", "test"):
+            (folder := tmp_path / "photos" / split / str(label)).mkdir(parents=True)
+            Image.fromarray(pixels(8, 8, seed=label)).save(folder / "a.png")
+    data = ["--data", "ImageFolder", "--data.root", "photos", "--data.held_out", 0, "--data.class_order", "text"]
+    linear = ["--model.network.hidden=[]", "--model.learning_rate", 0.02]
+    last = cli("fit", "-c", "baseline/fc-mnist", *data, "--trainer.max_epochs", 20, *linear) / "last.ckpt"
+    for name in NUMBERS[:2]:
+        shutil.rmtree(tmp_path / "photos" / "test" / name)
+    shutil.rmtree(tmp_path / "photos" / "train")
+    report = Report.load(
+        cli("validate", "--ckpt_path", last, "--data.class_order", "null", *QUICK, "--robustness.images", 9)
+    )
+    assert report.clean_accuracy == 1

@@ -103,6 +103,8 @@ def test_unsplit_pictures_are_all_scored_for_a_model_that_was_not_fitted_on_them
     data = ImageFolder(root)
     data.expect_foreign_weights(fitting=False)
     assert shades(data.test_split) == shades(ImageFolder(root, test_only=True).test_split) == TEST
+    data.setup("fit")
+    assert (shades(data.train_split), data.contents.test) == (TEST, None)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,12 @@ from PIL import Image
 
 import neurobust
 from neurobust import InputError
+from neurobust.callbacks import Robustness
 from neurobust.data import MNIST, ImageFolder, Npz
 from neurobust.data.splits import fixed_shuffle
+from neurobust.networks import FCnet
 from tests.data.folders import shades, write
-from tests.miniature import Linear, pixels, write_mnist
+from tests.miniature import Linear, pixels, record_of, write_mnist
 
 
 @pytest.mark.parametrize(
@@ -132,3 +134,13 @@ def test_training_pictures_cannot_stop_a_validation(tmp_path):
     data.setup("validate")
     with pytest.warns(UserWarning, match=r"1 training pictures are left out.*0\.png"):
         assert (data.pool().shape, data.pool().unique().tolist()) == ((2, 3, 8, 8), [7])
+
+
+def test_a_small_test_split_is_attacked_beside_training_images_that_pass_the_limit(
+    lopsided, trainer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("neurobust.data.module._POOL_BYTES", 4 * 64)
+    model, robustness = neurobust.Classifier(FCnet((1, 8, 8), 2)), Robustness("pgd", effort=0.01)
+    trainer(callbacks=[robustness], inference_mode=False).validate(model, datamodule=lopsided(), verbose=False)
+    record = record_of(tmp_path)
+    assert (record["data"]["images"], record["data"]["split"], record["unlabelled"]) == (2, "test", 4)
