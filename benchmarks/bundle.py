@@ -15,7 +15,7 @@ from neurobust.storage import checkpoints
 from neurobust.storage.files import replacing
 
 KEPT = ("epoch", "global_step", "pytorch-lightning_version", "neurobust")
-IN_PLACE_OF_PATHS = {"root": "data", "pretrained": None}  # the pretraining's recipe stays, among the sources
+IN_PLACE_OF_PATHS = {"root": "data", "pretrained": None, "tracking": {}}  # recipes stay, among the sources
 
 
 def portable(value: Any) -> Any:

@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from neurobust.callbacks.termination import terminable
 from neurobust.errors import InputError
 from neurobust.inspection.context import checked_images
 from neurobust.report.page import Page
@@ -68,7 +69,8 @@ class ImageCallback(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._seen is not None:
             gathered, self._seen = self._seen.gather(first_loader(trainer), trainer.world_size > 1), None
-            self.use(trainer, pl_module, *gathered)
+            with terminable(trainer):
+                self.use(trainer, pl_module, *gathered)
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start

@@ -74,6 +74,7 @@ class Robustness(ImageCallback):
         resume_dir: str | Path | None = None,
         noise_sweep: Sequence[float] = (),
     ) -> None:
+        attacks = attacks.lower() if isinstance(attacks, str) else attacks
         suite_for("pgd" if attacks is None else attacks, Threat.parse(norm, eps))
         for budget in (eps, *eps_sweep):
             self.norm = Threat.parse(norm, budget).norm

@@ -1,6 +1,7 @@
 """Silences the notices of Lightning that do not apply to neurobust's own runs."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,3 +36,14 @@ def quiet_lightning(level: int = logging.INFO) -> Iterator[None]:
             yield
         finally:
             logger.removeFilter(keep)
+
+
+@contextmanager
+def quiet_writers() -> Iterator[None]:
+    """TensorBoard's thread hands a failed write to the main thread, so it need not print a traceback as well."""
+    usual = threading.excepthook
+    threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else usual(failure)
+    try:
+        yield
+    finally:
+        threading.excepthook = usual

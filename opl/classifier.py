@@ -19,7 +19,7 @@ from opl.pretrain import BYOLPretrain, SimSiamPretrain, XPhiNetPretrain
 from opl.simsiam import Backbone
 
 _FINE_TUNING = Augmentation(min_crop_area=0.2, flip=True, jitter_probability=1.0, augmix=True)
-_BACKBONES = [f"{method.kept}.backbone." for method in (XPhiNetPretrain, SimSiamPretrain, BYOLPretrain)]
+_BACKBONES = ["network.", *(f"{each.kept}.backbone." for each in (XPhiNetPretrain, SimSiamPretrain, BYOLPretrain))]
 _FREE_SETTINGS = ("num_classes", "draws", "gradient_steps")  # they do not change what the backbone computes
 
 
@@ -28,7 +28,8 @@ class FineTuning(Classifier):
 
     Args:
         network: The network. The default is the paper's: an AKOrN of 128 channels, or ResNet-50.
-        pretrained: A pretraining checkpoint with the same network. It is read when a fresh fit starts.
+        pretrained: A checkpoint with the same network, from pretraining or a classifier. A fresh fit starts from all
+            but its last layer.
     """
 
     kind: ClassVar[type[Backbone]] = AKOrN
@@ -49,27 +50,27 @@ class FineTuning(Classifier):
     def _with_own_head(self, saved: StateDict) -> StateDict:
         return replace(saved, tensors=saved.tensors | self.network.head.state_dict(prefix="head."))
 
-    def import_weights(self, saved: StateDict, fitting: bool = True) -> None:
+    def set_weights(self, saved: StateDict) -> None:
         if self._waiting_for is not None:
             raise InputError(f"Both {saved.name} and pretrained would set the starting weights. Give one of them.")
-        super().import_weights(saved, fitting)
+        super().set_weights(saved)
 
     def start_fresh(self) -> None:
         if self._waiting_for is not None:
             source = checkpoints.read(self._waiting_for)
-            self.set_weights(self._with_own_head(self._backbone_in(source)))
+            super().set_weights(self._with_own_head(self._backbone_in(source)))
             self.sources["pretraining"], self._waiting_for = source.recipe, None
 
     def _backbone_in(self, source: checkpoints.Checkpoint) -> StateDict:
         parts = map(StateDict(source.weights, str(source.path)).under, _BACKBONES)
         if (backbone := next((part for part in parts if part.tensors), None)) is None:
-            raise InputError(
-                "pretrained needs an XPhiNetPretrain, SimSiamPretrain or BYOLPretrain; "
-                f"{source.path} holds {source.model['class_path']}."
-            )
+            raise InputError(f"{source.path} holds a {source.model['class_path']}, with no backbone to start from.")
         ours, theirs = arguments_of(self.network), source.model["init_args"]["network"]
         if theirs["class_path"] not in map(class_path, type(self.network).__mro__):
-            raise InputError(f"{source.path} pretrained {theirs['class_path']}, not {type(self.network).__name__}.")
+            raise InputError(
+                f"{source.path} pretrained {theirs['class_path']}, not {type(self.network).__name__}. "
+                f"To go on training a classifier as it is, run: neurobust fit --weights {source.path}"
+            )
         differences = "; ".join(
             f"{name} = {value}, not {ours.get(name)}"
             for name, value in theirs["init_args"].items()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.callbacks.batches import FirstImages
+from neurobust.data import ImageData
 from neurobust.data.splits import Split
 from neurobust.errors import InputError
 from neurobust.runtime.settings import arguments_of, at_least, recorded, require
@@ -26,7 +27,7 @@ class PCnetPurifier(Method):
             over one stored in a checkpoint of this purifier. With none, a PCnet or a Mixture classifies by itself.
         network: The purifier: a PCnet, a Mixture, a SparseCoder or a filter. The default is the paper's for MNIST.
         learning_rate: Adam's step size, along a PCnet's local rule or another purifier's gradient.
-        stored_classifier: Set by checkpoints: the architecture that receives the classifier's stored weights.
+        stored_classifier: The module that receives the classifier's stored weights. Checkpoints set it.
     """
 
     @recorded
@@ -53,6 +54,7 @@ class PCnetPurifier(Method):
         if isinstance(classifier, Method) and not classifier.gives_logits:
             raise InputError(f"The classifier is a {type(classifier).__name__}, from pretraining. Fine-tune it first.")
         self._given_weights = classifier.weights_in_use if isinstance(classifier, Method) else None
+        self._given_names = classifier.class_names if isinstance(classifier, Method) else None
         if self._given_weights and "classifier" in self.sources:
             self.sources["classifier"] |= {"weights_in_use": self._given_weights}
         if isinstance(classifier, Classifier):
@@ -85,6 +87,11 @@ class PCnetPurifier(Method):
             )
         if stage == "fit" and self.trainer.world_size > 1 and not any(p.requires_grad for p in self.parameters()):
             raise InputError(f"A {type(self.network).__name__} has no work to share. Fit it on one device.")
+
+    def match_classes(self, data: ImageData, fitting: bool) -> None:
+        """Its classifier is frozen, so a fit cannot learn other classes."""
+        if names := self._given_names or self.class_names:
+            data.match_classes(names)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

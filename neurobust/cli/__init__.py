@@ -1,11 +1,13 @@
 """The `neurobust` command. Each subcommand imports what it needs when it runs, so that `--help` is instant."""
 
 import argparse
+import errno
 import sys
 from collections.abc import Sequence
 
 from neurobust.errors import InputError
 
+_NO_ROOM_OR_RIGHT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 _STEPS = {
     "fit": "both stages of training",
     "pretrain": "pretraining",
@@ -57,21 +59,22 @@ def _run(arguments: list[str]) -> None:
 
     if options.command == "demo":
         from neurobust.cli.demo import run_demo
-
-        folder = empty_folder(options.out)
-        comparison = run_demo(folder)
     else:
         from neurobust.report import Comparison
 
-        comparison = Comparison.find(options.paths)
-        folder = empty_folder(options.out)
-    print(f"\n{comparison}\n\nReport: {comparison.save(folder)}")
+        found = Comparison.find(options.paths)
+    with empty_folder(options.out) as folder:
+        comparison = run_demo(folder) if options.command == "demo" else found
+        print(f"\n{comparison}\n\nReport: {comparison.save(folder)}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the command. An error that the user can mend ends it with one message and status 2."""
+    """Runs the command. What the user can mend, such as a full disk, ends it with one message and status 2."""
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
-    except InputError as error:
-        print(f"neurobust: error: {error}", file=sys.stderr)
+    except (InputError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_ROOM_OR_RIGHT:
+            raise
+        kept = ". All that had been saved is kept." if isinstance(error, OSError) else ""
+        print(f"neurobust: error: {error}{kept}", file=sys.stderr)
         raise SystemExit(2) from None

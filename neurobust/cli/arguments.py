@@ -12,15 +12,17 @@ from typing import Any
 
 import yaml
 
+from neurobust.callbacks import KNNProbe, Robustness
 from neurobust.configs import presets
 from neurobust.errors import InputError
-from neurobust.runtime.settings import OWN_PACKAGES, class_path, describe
+from neurobust.runtime.settings import OWN_PACKAGES, class_path, describe, without
 from neurobust.storage import checkpoints
 from neurobust.storage.migrations import with_public_names
 from neurobust.storage.state_dicts import StateDict
 from neurobust.training.method import Method
-from neurobust.training.resuming import TRAINER_SETTINGS
+from neurobust.training.resuming import TRAINER_SETTINGS, check_resumable
 
+TRACKED = ("monitor", "trainer.limit_val_batches", "trainer.val_check_interval")
 _CONFIG_FLAGS = ("-c", "--config")
 _CLASS_KEYS = ("trust", "class_path", "model", "data", "network", "norm")
 _GROUPS = ("model", "data", "trainer", "robustness", "knn")
@@ -44,21 +46,29 @@ class CommandLine:
     def named_classes(self) -> set[str]:
         """The classes that the user named, on the command line or in a config. These are trusted."""
         flags = [{flag.lstrip("-").rpartition(".")[2]: value} for flag, value in pairwise(self.flags)]
-        return set(_class_names([*self.configs, *flags]))
+        return set(class_names_in([*self.configs, *flags]))
 
     @cached_property
     def checkpoint(self) -> checkpoints.Checkpoint | None:
-        path = self._path("ckpt_path")
-        return None if path is None else checkpoints.read(path)
+        """The checkpoint that is resumed or attacked."""
+        if (path := self._path("ckpt_path")) is None:
+            given = None if self.fitting else self._given_weights
+            return given if isinstance(given, checkpoints.Checkpoint) else None
+        if "--weights" in self.flags and self._path("weights"):
+            raise InputError("--ckpt_path and --weights both give the model its weights. Use one of them.")
+        return checkpoints.read(path)
+
+    @property
+    def weights(self) -> StateDict | checkpoints.Checkpoint | None:
+        """The file of `--weights`. A checkpoint wins over one that a config names, as when such a run is resumed."""
+        return None if self.checkpoint else self._given_weights
 
     @cached_property
-    def weights(self) -> StateDict | None:
-        """The file of `--weights`. A checkpoint wins over one that a config names, as when such a run is resumed."""
+    def _given_weights(self) -> StateDict | checkpoints.Checkpoint | None:
         if (path := self._path("weights")) is None:
             return None
-        if self.checkpoint is not None and "--weights" in self.flags:
-            raise InputError("--ckpt_path and --weights both give the model its weights. Use one of them.")
-        return None if self.checkpoint else StateDict.read(path)
+        saved = checkpoints.read_tensors(path)
+        return checkpoints.read(path, saved) if checkpoints.KEY in saved else StateDict.read(saved, path)
 
     def _path(self, key: str) -> str | None:
         given = [config[key] for config in self.configs if key in config]
@@ -68,13 +78,30 @@ class CommandLine:
     def for_parser(self) -> list[str]:
         for package in OWN_PACKAGES:  # the parser takes the bare names of classes that have been imported
             import_module(package)
-        stored = self.checkpoint
-        configs = [_stored_config(stored, self.fitting), *self.configs] if stored else self.configs
-        configs = [{"model": _model_for(self.weights)}, *configs] if self.weights else configs
+        stored, weights, configs = self.checkpoint, self.weights, self.configs
+        if stored:
+            configs = [_stored_config(stored, self.fitting), self._run_config(stored) if self.fitting else {}, *configs]
+        elif isinstance(weights, StateDict):
+            configs = [{"model": _model_for(weights)}, *configs]
+        elif weights:
+            configs = [without(_stored_config(weights, True), "pretrained", "num_classes", "precision"), *configs]
         # The parser reads these as YAML, which refuses JSON's escapes for characters such as emoji.
         texts = [json.dumps(config, default=str, ensure_ascii=False) for config in configs]
         words = [word for text in texts for word in ("--config", text)]
         return [*words, *self.flags, *(["--ckpt_path", str(stored.path)] if stored else [])]
+
+    def _run_config(self, stored: checkpoints.Checkpoint) -> dict[str, Any]:
+        """The seed, and how the run was watched. Format 1 does not hold the latter."""
+        check_resumable(stored)
+        config, tracking = {"seed_everything": int(stored.run["seed"] or 0)}, stored.run.get("tracking")
+        flags = [flag.partition("=")[0] for flag in self.flags]
+        if "--robustness.attacks" in flags or any("attacks" in each.get("robustness", ()) for each in self.configs):
+            tracking = without(tracking, "attacks")  # they may need files or classes that are gone
+        match stored.build(tracking):
+            case {"robustness": Robustness(), "knn": KNNProbe()} as built:
+                config |= {name: describe(built[name])["init_args"] for name in ("robustness", "knn")}
+                config |= {name: describe(built.get(name)) for name in TRACKED}
+        return config
 
 
 class _Loader(yaml.SafeLoader):
@@ -93,7 +120,7 @@ class _Loader(yaml.SafeLoader):
 def _read_config(name: str) -> dict[str, Any]:
     known, path = presets(), Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own raises on ~typo
     if not path.is_file():
-        preset = name.removesuffix(".yaml")
+        preset = name.lower().removesuffix(".yaml")
         if preset not in known:
             guess = "".join(f" Did you mean {close}?" for close in get_close_matches(preset, known, 1))
             raise InputError(f"{name!r} is neither a file nor a preset.{guess} The presets are: {', '.join(known)}.")
@@ -125,13 +152,13 @@ def _stored_config(stored: checkpoints.Checkpoint, fitting: bool) -> dict[str, A
         config["data"] = describe(stored.build(stored.data))
     if fitting:
         config["trainer"] = {name: stored.run["trainer"][name] for name in TRAINER_SETTINGS}
-        config["seed_everything"] = int(stored.run["seed"] or 0)
     return config
 
 
-def _class_names(value: Any, key: Any = None) -> Iterator[str]:
+def class_names_in(value: Any, key: Any = None) -> Iterator[str]:
+    """The classes that a config names, at any depth."""
     if isinstance(value, str) and key in _CLASS_KEYS:
         yield value
     elif isinstance(value, dict | list):
         for inner, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
-            yield from _class_names(item, inner)
+            yield from class_names_in(item, inner)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import Callback
@@ -10,10 +11,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgre
 from lightning.pytorch.utilities import rank_zero_only
 
 from neurobust.callbacks import Robustness
+from neurobust.callbacks.best import BestCheckpoint
 from neurobust.callbacks.last_step import ValidateLastStep
 from neurobust.data import ImageData
 from neurobust.errors import InputError
-from neurobust.runtime.settings import describe, one_of
+from neurobust.runtime.settings import describe, one_of, without
 from neurobust.storage.files import new_folder
 
 
@@ -35,7 +37,7 @@ def run_folder(wanted: Path) -> Iterator[Path]:
     print(f"Run folder: {path}", flush=True)
 
 
-def listed(setting: object) -> list:
+def listed(setting: object) -> list[Any]:
     """A Trainer setting that may be one object, several, or a switch."""
     return setting if isinstance(setting, list) else [] if isinstance(setting, bool | None) else [setting]
 
@@ -44,7 +46,7 @@ def callbacks_for(built: Namespace, data: ImageData, fitting: bool, folder: Path
     """The user's callbacks, and those that the settings ask for."""
     model, robustness, callbacks = built.model, built.robustness, [*listed(built.trainer.callbacks)]
     validating = len(data.evaluation_split()[1]) > 0 and built.trainer.limit_val_batches != 0
-    monitor = built.monitor or model.monitors[0]
+    monitor = (built.monitor or model.monitors[0]).lower()
     one_of(model.monitors, monitor=monitor)
     wanted = not fitting or describe(robustness) != describe(Robustness()) or "robust" in monitor
     asked = robustness.attacks is not None or (wanted and model.gives_logits)
@@ -63,7 +65,14 @@ def callbacks_for(built: Namespace, data: ImageData, fitting: bool, folder: Path
         callbacks.append(TQDMProgressBar())  # the attacks' bars are tqdm's, and Rich's would draw over them
     if fitting and built.trainer.enable_checkpointing is not False:
         if validating:
-            mode = "max" if monitor.endswith("accuracy") else "min"
-            callbacks.append(ModelCheckpoint(folder, "best", monitor, mode=mode, enable_version_counter=False))
+            callbacks.append(BestCheckpoint(folder, monitor, _criterion(built, data, monitor), built.ckpt_path))
         callbacks.append(ModelCheckpoint(folder, "last", save_on_train_epoch_end=True, enable_version_counter=False))
     return callbacks
+
+
+def _criterion(built: Namespace, data: ImageData, monitor: str) -> Any:
+    """What a score of the monitor depends on, apart from the weights in training."""
+    probe = built.robustness if "robust" in monitor else built.knn if "knn" in monitor else None
+    classifier = built.model.sources.get("classifier")
+    parts = {"probe": probe, "data": data, "batches": built.trainer.limit_val_batches, "classifier": classifier}
+    return without(describe(parts), "every_n_epochs", "batch_size", "root", "name", "resume_dir")

@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-import signal
 import sys
 import time
 from collections.abc import Mapping
@@ -20,15 +19,17 @@ from torch import nn
 
 from neurobust.callbacks import KNNProbe, Robustness
 from neurobust.callbacks.batches import ImageCallback
-from neurobust.cli.arguments import CommandLine
+from neurobust.callbacks.termination import TERMINATED
+from neurobust.cli.arguments import TRACKED, CommandLine, class_names_in
 from neurobust.cli.flops import training_cost
 from neurobust.cli.parser import NOISE, Parser
 from neurobust.cli.run_folder import callbacks_for, listed, run_folder
 from neurobust.data import ImageData, own, published  # noqa: F401  # so that --data takes bare class names
 from neurobust.errors import InputError
-from neurobust.notices import quiet_lightning
-from neurobust.runtime.settings import arguments_of, is_own, record
+from neurobust.notices import quiet_lightning, quiet_writers
+from neurobust.runtime.settings import OWN_PACKAGES, arguments_of, describe, is_own, record
 from neurobust.storage import SafeCheckpointIO, checkpoints
+from neurobust.storage.state_dicts import StateDict
 from neurobust.training.method import Method
 from neurobust.training.resuming import adapt_data
 
@@ -44,13 +45,13 @@ def run(arguments: list[str]) -> None:
     """Runs `fit`, `validate`, or `flops`, which takes the arguments of `fit`."""
     line = CommandLine(arguments)
     sys.path.append(str(Path.cwd()))  # a user's own model is usually in a file here
-    with checkpoints.trusting(line.named_classes()), quiet_lightning():
+    with checkpoints.trusting(line.named_classes()), quiet_lightning(), quiet_writers():
         try:
             _CLI(line).run()
         except MisconfigurationException as error:
             raise InputError(str(error)) from error
         except SIGTERMException:  # Lightning's own status is 0, which a script would take for a finished run
-            raise SystemExit(128 + signal.SIGTERM) from None
+            raise SystemExit(TERMINATED) from None
 
 
 class _CLI(LightningCLI):
@@ -81,7 +82,8 @@ class _CLI(LightningCLI):
             "--weights",
             type=str | None,
             help="A plain state dict for the network: of your own class, named by --model.network, or saved by the "
-            "AKOrN or OPL authors' code. validate attacks these weights, and fit starts from them.",
+            "AKOrN or OPL authors' code. Or a checkpoint or a bundled model, such as cnn-mnist. validate attacks "
+            "these weights, and fit starts a new run from them.",
         )
         parser.add_argument(
             "--monitor",
@@ -98,10 +100,7 @@ class _CLI(LightningCLI):
         config = self.config
         try:
             self.datamodule = self.parser.instantiate(Namespace(data=config.data), instantiate_groups=False).data
-            if self._line.checkpoint is not None:
-                adapt_data(self._line.checkpoint, self.datamodule, self._line.fitting)
-            elif self._line.weights is not None:
-                self.datamodule.expect_foreign_weights(self._line.fitting)
+            self._adapt_data(self.datamodule)
             self.datamodule.setup(self._stage)
             if self._line.checkpoint is None:
                 _replace_defaults(config.model, self.datamodule.shape_settings())
@@ -116,11 +115,23 @@ class _CLI(LightningCLI):
                 self.parser.error(str(error).partition("\nGiven value type")[0], error)
             raise InputError(str(error)) from error
 
+    def _adapt_data(self, data: ImageData) -> None:
+        """Decides the order of the classes and the images to score, before the model takes its shape from them."""
+        line, classes = self._line, class_names_in(self.config.model.as_dict())
+        loads_its_own = not (line.fitting or all(name.split(".")[0] in OWN_PACKAGES for name in classes))
+        if line.checkpoint is not None:
+            adapt_data(line.checkpoint, data, line.fitting)
+        elif isinstance(line.weights, StateDict) or loads_its_own:
+            data.expect_foreign_weights(line.fitting)
+
     def _give_weights(self) -> None:
+        self.model.match_classes(self.datamodule, self._line.fitting)
         self.model.check_fits(self.datamodule)
         if (stored := self._line.checkpoint) is not None:
             self.model.check_checkpoint(stored, self.datamodule, self._line.fitting)
             checkpoints.load_weights(self.model, stored.weights, stored.path)
+        elif isinstance(self._line.weights, checkpoints.Checkpoint):
+            self.model.start_from(self._line.weights.path)
         elif self._line.weights is not None:
             self.model.import_weights(self._line.weights, self._line.fitting)
         elif self._line.fitting:
@@ -131,8 +142,10 @@ class _CLI(LightningCLI):
                 raise InputError("validate needs --ckpt_path or --weights, or this model's weights would be random.")
 
     def _build_trainer(self, given: Namespace) -> None:
-        if self._line.fitting and given.precision is None and not given.plugins:
-            self.config.trainer.precision = given.precision = self.model.default_precision(given.accelerator)
+        if self._line.fitting:
+            if given.precision is None and not given.plugins:
+                self.config.trainer.precision = given.precision = self.model.default_precision(given.accelerator)
+            self.model.tracking = describe({name: self.config_init[name] for name in ("robustness", "knn", *TRACKED)})
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._stage}-{type(self.model).__name__}"
         with run_folder(Path(given.default_root_dir or ".").expanduser() / name) as folder:
             board = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)

@@ -121,6 +121,16 @@ def one_of(choices: Collection[Any], **settings: Any) -> None:
             raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
 
 
+def chosen(instance: object, choices: Collection[str], **setting: str) -> str:
+    """One setting of `instance` in any case, as `choices` spell it. It is recorded in that spelling."""
+    ((name, given),) = setting.items()
+    choice = next((each for each in choices if each.casefold() == str(given).casefold()), given)
+    one_of(choices, **{name: choice})
+    if name in arguments_of(instance):
+        arguments_of(instance)[name] = choice
+    return choice
+
+
 def require(kind: type, **settings: object) -> None:
     """Refuses any of the named settings that is not a `kind`."""
     for name, value in settings.items():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, get_args, runtime_checkable
 
 import torch
 from torch import nn
@@ -23,6 +23,13 @@ KEY = "neurobust"  # our entry in a checkpoint of Lightning's
 _NOT_WHOLE = "{} is not a whole checkpoint: some of its entries are missing or damaged."
 
 _trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
+
+
+@runtime_checkable
+class Heir(Protocol):
+    """A model that keeps what its checkpoint knows about its weights, as every `Method` does."""
+
+    def inherit(self, stored: "Checkpoint") -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,38 +51,61 @@ class Checkpoint:
         run["training_set"] = self.run.get("training_set", (self.run["data"] or {}).get("root"))
         return without({"model": self.model, "data": self.data, **run}, "pretrained", "root")
 
-    def build(self, description: Any, **extra: Any) -> Any:
-        """The inverse of `describe`, for neurobust's own classes and the trusted ones."""
+    @property
+    def class_names(self) -> list[str] | None:
+        """What the logits stand for, if the model was trained on one of neurobust's data modules."""
+        return self.run["data"] and self.run["data"]["class_names"]
+
+    def build(self, description: Any, argument: str | None = None, /, **extra: Any) -> Any:
+        """The inverse of `describe`, for neurobust's own classes and the trusted ones.
+
+        `argument` is the one of the outermost object that this description is a part of. `extra` arguments win.
+        """
         if isinstance(description, list | tuple):
-            return [self.build(item) for item in description]
+            return [self.build(item, argument) for item in description]
         if not isinstance(description, dict):
             return description
         if "class_path" not in description:
-            return {key: self.build(item) for key, item in description.items()}
+            return {key: self.build(item, argument or key) for key, item in description.items()}
         if not _is_object(description):
             raise InputError(_NOT_WHOLE.format(self.path))
         name, stored = description["class_path"], description["init_args"]
         if stored is None:
+            instead = f"pass a new one, as in neurobust.load(path, {argument}=MyNet()), or " if argument else ""
             raise InputError(
-                f"{self.path} does not say how its {name} was built. Pass one in its place, as in "
-                "neurobust.load(path, network=MyNet()), or put @neurobust.recorded on its __init__ before training."
+                f"{self.path} does not say how its {name} was built. To load its weights, {instead}put "
+                "@neurobust.recorded on its __init__ before training."
             )
-        cls = self._class(name)
-        arguments = {**self.build({key: item for key, item in stored.items() if key not in extra}), **extra}
+        cls, stored = self._class(name), {key: item for key, item in stored.items() if key not in extra}
+        arguments = self.build(stored, argument) | extra
         try:
             instance = cls(**arguments)
         except TypeError as error:  # such as a setting that a later release added
             raise InputError(f"The {cls.__name__} of {self.path} cannot be built: {error}") from error
+        for key, parameter in inspect.signature(cls).parameters.items():
+            # Where an object is due, the command's parser takes a text for the name of a class or of a config file.
+            texts = [each for each in _items(stored.get(key)) if isinstance(each, str) and (is_own(cls) or "." in each)]
+            if texts and not _takes_text(parameter.annotation):
+                raise InputError(_NOT_WHOLE.format(self.path))
         record(instance, arguments)
         return instance
 
     def restore(self, **replacements: Any) -> nn.Module:
-        """Rebuilds the model with its weights. `replacements` take the place of stored constructor arguments."""
+        """Rebuilds the model with its weights.
+
+        `replacements` take the place of stored constructor arguments. One for NAME also leaves `stored_NAME` out.
+        """
+        description, stored = self.model, self.model["init_args"]
+        if stored is not None:
+            unused = {f"stored_{name}" for name, value in replacements.items() if value is not None}
+            description = description | {"init_args": {name: stored[name] for name in stored if name not in unused}}
         with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, so leave the generator alone
-            model = self.build(self.model, **replacements)
+            model = self.build(description, None, **replacements)
         if not isinstance(model, nn.Module):
             raise InputError(f"{self.path} holds a {type(model).__name__}, not a model.")
         load_weights(model, self.weights, self.path)
+        if isinstance(model, Heir):
+            model.inherit(self)
         return model
 
     def _class(self, name: str) -> type:
@@ -168,6 +198,15 @@ def _is_object(description: Any) -> bool:
     return False
 
 
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _takes_text(hint: Any) -> bool:
+    texts = (str, Path, Any, inspect.Parameter.empty)
+    return isinstance(hint, str) or hint in texts or any(map(_takes_text, get_args(hint)))
+
+
 def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any) -> nn.Module:
     """Opens a checkpoint as a model in eval mode that maps NCHW images in [0, 1] to logits.
 
@@ -180,7 +219,8 @@ def load(path: str | Path, trust: Iterable[str | type] = (), **replacements: Any
         model = read(path).restore(**replacements)
     if not getattr(model, "gives_logits", True):
         raise InputError(
-            f"{path} is a pretraining checkpoint and classifies nothing yet. Fine-tune it with --model.pretrained."
+            f"{path} is a pretraining checkpoint and classifies nothing yet. "
+            "Give it to a fine-tuning as `pretrained`, as in: fit -c opl/finetune-cifar10 --model.pretrained CKPT."
         )
     return model.eval()
 

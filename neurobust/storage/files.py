@@ -1,39 +1,61 @@
-"""Outputs that are never lost or half-written: new folders, and files that appear whole."""
+"""Outputs that are never lost or half-written: folders that no other run uses, and files that appear whole."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
+from uuid import uuid4
 
 from neurobust.errors import InputError
 
 
-def new_folder(wanted: str | Path) -> Path:
-    """Creates `wanted`, or `wanted-2`, `wanted-3` and so on if it is taken."""
+def numbered(wanted: str | Path) -> Iterator[Path]:
+    """`wanted`, `wanted-2`, `wanted-3` and so on."""
     wanted = Path(wanted).expanduser().resolve()
-    numbered = (wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted for number in count(1))
+    return (wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted for number in count(1))
+
+
+def new_folder(wanted: str | Path) -> Path:
+    """Creates the first of the `numbered` folders that is not there yet."""
+    paths = numbered(wanted)
     try:
-        wanted.parent.mkdir(parents=True, exist_ok=True)
+        Path(wanted).expanduser().resolve().parent.mkdir(parents=True, exist_ok=True)
         while True:
             with suppress(FileExistsError):
-                (path := next(numbered)).mkdir()
+                (path := next(paths)).mkdir()
                 return path
     except OSError as error:
         raise InputError(f"Cannot create the folder {wanted}: {error}") from error
 
 
-def empty_folder(wanted: str | Path) -> Path:
-    """`wanted` if it is an empty folder, and otherwise a new one named after it."""
-    path = Path(wanted).expanduser().resolve()
-    return path if path.is_dir() and not any(path.iterdir()) else new_folder(path)
+@contextmanager
+def empty_folder(wanted: str | Path) -> Iterator[Path]:
+    """The first of the `numbered` folders that is empty or new. No other process gets it before the block ends."""
+    for path in numbered(wanted):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            path.mkdir(exist_ok=True)
+            if not any(path.iterdir()):
+                (path / ".in-use").touch(exist_ok=False)
+                break
+    try:
+        yield path
+    finally:
+        (path / ".in-use").unlink(missing_ok=True)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file that takes the place of `path` once the block has ended well."""
+    """Opens a file that takes the place of `path` once the block has ended well, and otherwise leaves nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
-        yield file
-    partial.replace(path)
+    partial = path.with_name(f"{path.name}.{uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # a failed write names no file
+        raise
+    finally:
+        partial.unlink(missing_ok=True)

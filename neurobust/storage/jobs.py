@@ -1,22 +1,32 @@
 """The finished jobs of an evaluation, on disk."""
 
+import io
 import shutil
-from dataclasses import dataclass
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from filelock import FileLock, Timeout
 
 from neurobust.errors import InputError
 from neurobust.storage.checkpoints import read_tensors
-from neurobust.storage.files import replacing
+from neurobust.storage.files import numbered, replacing
 
 
-@dataclass(frozen=True)
 class SavedJobs:
-    """One file for each job."""
+    """One file for each job, in a folder that it locks. While another run holds `wanted`, it takes a numbered one."""
 
-    folder: Path
+    def __init__(self, wanted: Path) -> None:
+        rank = dist.get_rank() if dist.is_initialized() else 0  # the ranks of one run do different jobs
+        left_over = sorted(wanted.resolve().parent.glob(f"{wanted.name}-*")) if not wanted.exists() else []
+        for folder in chain(left_over, numbered(wanted)):
+            self.folder, self._lock = folder, FileLock(folder / f"rank-{rank}.lock", is_singleton=True)
+            with suppress(Timeout):
+                self._lock.acquire(blocking=False)
+                return
 
     def get(self, key: str) -> dict[str, Any] | None:
         if not (path := self.folder / f"{key}.pt").exists():
@@ -26,8 +36,10 @@ class SavedJobs:
         return saved
 
     def put(self, key: str, record: dict[str, Any]) -> None:
+        torch.save(record, content := io.BytesIO())  # in a file, it would turn a full disk into a RuntimeError
         with replacing(self.folder / f"{key}.pt") as file:
-            torch.save(record, file)
+            file.write(content.getbuffer())
 
     def delete(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.release(force=True)

@@ -29,12 +29,12 @@ class StateDict:
     averaged: bool = False
 
     @classmethod
-    def read(cls, source: str | Path | Mapping[str, Any]) -> "StateDict":
+    def read(cls, source: str | Path | Mapping[str, Any], name: str = "The state dict") -> "StateDict":
         """Takes a bare state dict or one inside a dict, and from an EMA wrapper the averaged weights."""
-        name = "The state dict" if isinstance(source, Mapping) else str(source)
+        name = name if isinstance(source, Mapping) else str(source)
         saved = source if isinstance(source, Mapping) else read_tensors(source)
         if KEY in saved:
-            raise InputError(f"{name} is a neurobust checkpoint. Open it with --ckpt_path or neurobust.load.")
+            raise InputError(f"{name} is a neurobust checkpoint. Open it with neurobust.load.")
         saved = next((saved[key] for key in _CONTAINERS if isinstance(saved.get(key), Mapping)), saved)
         found = cls({str(key): value for key, value in saved.items() if isinstance(value, Tensor)}, name)
         if not found.tensors:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from torch import Tensor, nn
@@ -79,6 +79,18 @@ class Classifier(GradientMethod):
         self.sources["weights"] = PurePath(saved.name).name
         if not fitting:
             self._origin, self._imported_average = {"checkpoint": saved.name}, saved.averaged
+
+    def start_from(self, checkpoint: str | Path) -> None:
+        """Takes the weights of its network. For another number of classes, the last layer stays a new one."""
+        self.inherit(stored := checkpoints.read(checkpoint))
+        saved, own = StateDict(stored.weights, str(stored.path)).under("network."), self.network.state_dict()
+        if not saved.tensors:
+            raise InputError(f"{stored.path} holds no classifier. Give a pretrained backbone as --model.pretrained.")
+        classes = (len(stored.class_names or ()),)
+        for name in own.keys() & saved.tensors.keys():
+            if saved.tensors[name].shape[:1] == classes != own[name].shape[:1]:
+                saved.tensors[name], self.class_names = own[name], None
+        self.set_weights(saved)
 
     def set_weights(self, saved: StateDict) -> None:
         """Loads a state dict into the network, and into its copy in training."""

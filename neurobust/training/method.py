@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Protocol, Self, cast, runtime_checkable
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
@@ -20,6 +22,7 @@ from neurobust.runtime.seeds import derive_seed
 from neurobust.runtime.settings import arguments_of, describe, without
 from neurobust.storage import checkpoints
 from neurobust.storage.checkpoints import COST, FORMAT_VERSION, KEY
+from neurobust.storage.plugin import AtomicCheckpointIO
 from neurobust.storage.state_dicts import StateDict
 from neurobust.training import resuming
 
@@ -39,6 +42,8 @@ class Method(LightningModule):
         gives_logits: Whether `forward` classifies images, and so can be attacked.
         monitors: The logged metrics that can pick the best checkpoint, the default first.
         sources: The recipes of other checkpoints that this module took weights from.
+        class_names: What the logits stand for, if that is known. Data is matched to them by name.
+        tracking: The settings by which the command watches this fit. A run that it resumes goes on with them.
     """
 
     gives_logits = True
@@ -48,6 +53,9 @@ class Method(LightningModule):
         super().__init__()
         self.means = nn.ModuleDict()
         self.sources: dict[str, Any] = {}
+        self.class_names: Sequence[str] | None = None
+        self.tracking: dict[str, Any] = {}
+        self._parent: dict[str, Any] | None = None  # the recipe of the weights, until a fit makes its own
         self._origin: dict[str, Any] = {}
         self._training_set: int | str | None = None
         self._resumed_at, self._meter = 0, CostMeter()
@@ -81,6 +89,20 @@ class Method(LightningModule):
         """Takes the weights of a file that neurobust did not save."""
         raise InputError(f"--weights is for the network of a classifier, not for a {type(self).__name__}.")
 
+    def start_from(self, checkpoint: str | Path) -> None:
+        """Takes the weights of a checkpoint or a bundled model, for a new fit."""
+        self.inherit(stored := checkpoints.read(checkpoint))
+        checkpoints.load_weights(self, stored.weights, stored.path)
+
+    def inherit(self, stored: checkpoints.Checkpoint) -> None:
+        """Keeps what a checkpoint knows about the weights that it gave."""
+        self.sources, self._parent = {**stored.run["sources"], **self.sources}, stored.recipe
+        self.class_names = stored.class_names
+        recipe = without({**stored.recipe, "sources": self.sources}, COST)
+        network = describe(arguments_of(self).get("network"))  # flags may have changed it since, as `draws` does
+        self._origin = {"training": {**recipe, "network": network}, "training_seed": stored.run["seed"]}
+        self._meter.totals, self._training_set = stored.run.get(COST), recipe["training_set"]
+
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = None, **replacements: Any
@@ -93,8 +115,17 @@ class Method(LightningModule):
         return model if map_location is None else model.to(map_location)
 
     def setup(self, stage: str) -> None:
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a plugin of the user's stays
+            self.trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         if (data := self._data()) is not None:
+            self.match_classes(data, stage == "fit")
             self.check_fits(data)
+
+    def match_classes(self, data: ImageData, fitting: bool) -> None:
+        """Gives the data's labels the order of the logits."""
+        with suppress(InputError) if fitting else nullcontext():  # a new fit can learn other classes
+            if self.class_names:
+                data.match_classes(self.class_names)
 
     def check_fits(self, data: ImageData) -> None:
         """Refuses data whose images or classes are not those that the networks were built for."""
@@ -106,7 +137,14 @@ class Method(LightningModule):
 
     def on_fit_start(self) -> None:
         self.start_fresh()
-        self._training_set = resuming.training_checksum(data) if (data := self._data()) else None
+        if self._parent is not None:  # those weights become a source, and their own sources are listed under them
+            own = {name: each for name, each in self.sources.items() if each != self._parent["sources"].get(name)}
+            self.sources, self._parent, self._origin, self._meter.totals = own | {"weights": self._parent}, None, {}, {}
+        self._training_set = None
+        if (data := self._data()) is not None:
+            self.class_names, self._training_set = data.contents.class_names, resuming.training_checksum(data)
+        if not self.training:  # as `load` leaves it, and Lightning would
+            self.train()
         if self._resumed_at or self.trainer.world_size > 1:
             # One seed would replay the first epoch's draws after a resume, and give all ranks the same ones.
             torch.manual_seed(derive_seed(int(torch.randint(2**31, ())), self._resumed_at, self.global_rank))
@@ -154,29 +192,27 @@ class Method(LightningModule):
         data, seed = self._data(), os.environ.get("PL_GLOBAL_SEED")  # where seed_everything leaves it
         facts = data and resuming.facts_about(data)
         run: dict[str, Any] = {"trainer": trainer, "seed": seed and int(seed), "data": facts, "sources": self.sources}
-        run |= {COST: self._meter.totals or None, "training_set": self._training_set}
+        run |= {COST: self._meter.totals or None, "training_set": self._training_set, "tracking": self.tracking}
         checkpoint[KEY] = describe({"format_version": FORMAT_VERSION, "model": self, "data": data, "run": run})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoints.read(self.trainer.ckpt_path or "The checkpoint", checkpoint)
         fitting = self.trainer.state.fn == "fit"
         self.check_checkpoint(stored, self._data(), fitting)
-        self.sources = {**stored.run["sources"], **self.sources}
-        recipe = without({**stored.recipe, "sources": self.sources}, COST)
-        network = describe(arguments_of(self).get("network"))  # flags may have changed it since, as `draws` does
-        self._origin = {"training": {**recipe, "network": network}, "training_seed": stored.run["seed"]}
-        self._meter.totals, self._training_set = stored.run.get(COST), recipe["training_set"]
+        self.inherit(stored)
+        if (data := self._data()) is not None:
+            self.match_classes(data, fitting)
         if fitting:
             resuming.apply_settings(checkpoint, stored, arguments_of(self))
-            self._resumed_at = checkpoint["global_step"]
+            self._resumed_at, self._parent = checkpoint["global_step"], None
 
     def check_checkpoint(self, stored: checkpoints.Checkpoint, data: ImageData | None, fitting: bool) -> None:
         """Refuses a checkpoint that cannot be resumed, or fairly scored on this data."""
+        if fitting:
+            resuming.check_resumable(stored, arguments_of(self))
         if data is not None:
             resuming.adapt_data(stored, data, fitting)
             resuming.check_data(stored, data)
-        if fitting:
-            resuming.check_resumable(stored, arguments_of(self))
 
     def _data(self) -> ImageData | None:
         data = getattr(self.trainer, "datamodule", None)

@@ -1,9 +1,9 @@
 """The optimisers and schedules that can be given by name, and the base of the methods that use them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,12 +12,10 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from neurobust.data.augmentation import Augmentation
 from neurobust.errors import InputError
-from neurobust.runtime.settings import at_least, one_of, require
+from neurobust.runtime.settings import at_least, chosen, require
 from neurobust.training.method import Method
 from neurobust.training.muon import Muon
 
-OptimizerName = Literal["adam", "sgd", "muon"]
-Schedule = Literal["constant", "cosine"]
 _NO_AUGMENTATION = Augmentation()
 
 
@@ -25,28 +23,27 @@ class GradientMethod(Method):
     """A method that one optimiser trains on augmented images.
 
     Args:
-        optimizer: Adam, SGD with momentum 0.9, or Muon, which leaves all but the convolutions to Adam.
+        optimizer: adam, sgd with momentum 0.9, or muon, which leaves all but the convolutions to Adam.
         learning_rate: The optimiser's step size, at its peak.
         weight_decay: L2 penalty on every weight. Muon instead shrinks the convolutions by this times its step size.
-        schedule: Keep the learning rate, or let it fall to zero along a cosine by the end of training.
+        schedule: constant keeps the learning rate, and cosine lets it fall to zero by the end of training.
         augmentation: Applied to each training batch. In pretraining, it makes each of the two views.
     """
 
     def __init__(
         self,
-        optimizer: OptimizerName = "adam",
+        optimizer: str = "adam",
         learning_rate: float = 1e-3,
         weight_decay: float = 0.0,
-        schedule: Schedule = "constant",
+        schedule: str = "constant",
         augmentation: Augmentation = _NO_AUGMENTATION,
     ) -> None:
         super().__init__()
         require(Augmentation, augmentation=augmentation)
-        one_of(get_args(OptimizerName), optimizer=optimizer)
-        one_of(get_args(Schedule), schedule=schedule)
+        self.optimizer_name = chosen(self, _OPTIMIZERS, optimizer=optimizer)
+        self.schedule = chosen(self, ("constant", "cosine"), schedule=schedule)
         at_least(0, learning_rate=learning_rate, weight_decay=weight_decay)
-        self.optimizer_name, self.schedule, self.augmentation = optimizer, schedule, augmentation
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.learning_rate, self.weight_decay, self.augmentation = learning_rate, weight_decay, augmentation
 
     def trained_weights(self) -> Iterable[Tensor]:
         return [weight for weight in self.parameters() if weight.requires_grad]
@@ -58,7 +55,7 @@ class GradientMethod(Method):
         return steps
 
     def configure_optimizers(self) -> Any:
-        build: Any = {"adam": adam, "sgd": partial(SGD, momentum=0.9), "muon": Muon}[self.optimizer_name]
+        build = _OPTIMIZERS[self.optimizer_name]
         optimizer = build(self.trained_weights(), self.learning_rate, weight_decay=self.weight_decay)
         if self.schedule == "constant":
             return optimizer
@@ -98,3 +95,6 @@ def _match_layouts(optimizer: Optimizer) -> None:
         for name in ("exp_avg", "exp_avg_sq"):
             if state[name].stride() != weight.stride():
                 state[name] = torch.empty_like(weight).copy_(state[name])
+
+
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adam": adam, "sgd": partial(SGD, momentum=0.9), "muon": Muon}

@@ -59,12 +59,16 @@ def check_data(stored: Checkpoint, data: ImageData) -> None:
         )
 
 
-def check_resumable(stored: Checkpoint, arguments: Mapping[str, Any]) -> None:
-    """Refuses to go on training where the optimiser's state is missing or is of another kind."""
+def check_resumable(stored: Checkpoint, arguments: Mapping[str, Any] | None = None) -> None:
+    """Refuses to go on training where the optimiser's state is missing, or is not the kind that `arguments` name."""
     if not stored.has_optimizer:
-        raise InputError(f"{stored.path} holds only weights, so its training cannot be resumed.")
+        raise InputError(
+            f"{stored.path} holds only weights, so its training cannot be resumed. "
+            "To start a new fit from them, give it as --weights in place of --ckpt_path."
+        )
     for name, usual in (("optimizer", "adam"), ("schedule", "constant")):
-        if (old := (stored.model["init_args"] or {}).get(name, usual)) != arguments.get(name, usual):
+        old = (stored.model["init_args"] or {}).get(name, usual)
+        if arguments is not None and old != arguments.get(name, usual):
             raise InputError(f"{stored.path} was trained with {name} {old}, which a resumed run cannot change.")
 
 

@@ -35,7 +35,7 @@ def test_opl_runs_from_pretraining_to_a_report(fit, cli):
     other = ["fit", "-c", run / "config.yaml"]
     assert "channels = 2, not 4" in cli.fails(*other, "--model.network.channels", 4)
     assert "steps = 1, not 2" in cli.fails(*other, "--model.network.steps", 2)
-    assert "needs an XPhiNetPretrain" in cli.fails(*other, "--model.pretrained", run / "last.ckpt")
+    assert "fit --weights cnn-mnist" in cli.fails(*other, "--model.pretrained", "cnn-mnist")
     pretrained.unlink()
     record = record_of(cli("validate", "--ckpt_path", run / "best.ckpt", *QUICK, "--model.network.draws", 2))
     assert (record["model"]["random"], record["model"]["averaged_draws"]) == (True, 2)

@@ -18,6 +18,7 @@ from neurobust.attacks import PGD, AutoAttack, Distilled
 from neurobust.callbacks import Robustness
 from neurobust.data import MNIST
 from neurobust.networks import CNN
+from neurobust.storage.plugin import AtomicCheckpointIO
 from opl import AKOrNClassifier, XPhiNetPretrain
 from opl.xphinet import XPhiNet
 from pcdefense import PCnetPurifier
@@ -208,3 +209,8 @@ def test_normalised_images_are_refused_before_any_training(trainer):
     with pytest.raises(InputError, match="Normalise inside the model"):
         runner.fit(model, *[DataLoader(TensorDataset(images - 0.5, labels))] * 2)
     assert runner.global_step == 0
+
+
+def test_a_method_saves_in_one_step_under_a_users_own_trainer(trainer, data_root):
+    (runner := trainer()).fit(Classifier(CNN()), MNIST(data_root))
+    assert type(runner.strategy.checkpoint_io) is AtomicCheckpointIO
