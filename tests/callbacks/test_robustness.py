@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from neurobust import Classifier
+from neurobust import Classifier, InputError
 from neurobust.callbacks import Robustness
 from neurobust.callbacks.batches import ImageCallback
 from neurobust.data import CIFAR10C, Npz
@@ -44,6 +44,17 @@ def test_no_pass_exceeds_the_batch_size_and_no_attack_logs_no_robust_accuracy(tr
     (metrics,) = trainer(callbacks=[callback]).validate(model, loader(4))
     assert ([row["images"] for row in callback.report.corruptions], max(sizes)) == ([3] * 5, 2)
     assert "val/robust_accuracy" not in metrics
+
+
+@pytest.mark.parametrize("name", ["labels", "fog"])
+def test_a_damaged_corruption_file_is_found_before_the_model_runs(name, trainer, tmp_path):
+    miniature.write_corrupted(tmp_path, "CIFAR-10-C")
+    path, model, calls = tmp_path / "CIFAR-10-C" / f"{name}.npy", small(), []
+    path.write_bytes(path.read_bytes()[:-1])
+    model.network.register_forward_pre_hook(lambda *_: calls.append(1))
+    with pytest.raises(InputError, match=rf"{name}\.npy"):
+        trainer(callbacks=[Robustness(corruptions=CIFAR10C(tmp_path))]).validate(model, loader(4))
+    assert not calls
 
 
 def test_only_models_trained_on_the_same_images_are_seeds(trainer, tmp_path):

@@ -1,5 +1,8 @@
 """What a report's folder holds after saving."""
 
+import signal
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 
@@ -19,6 +22,19 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@contextmanager
+def files_limited_to(size):
+    """A longer write fails, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
 def test_a_loaded_report_keeps_its_own_images_and_removes_another_runs(tmp_path):
     run().save(tmp_path)
     images, loaded = contents(tmp_path)["adversarial.npz"], Report.load(tmp_path)
@@ -28,6 +44,19 @@ def test_a_loaded_report_keeps_its_own_images_and_removes_another_runs(tmp_path)
     run().save(tmp_path)
     loaded.save(tmp_path)
     assert set(contents(tmp_path)) == {"report.json", "report.html"}
+
+
+@pytest.mark.parametrize("size", [100, 4000], ids=["no room for the images", "room for the images alone"])
+def test_a_full_disk_is_named_and_changes_nothing(size, tmp_path):
+    run().save(tmp_path)
+    before, report, calls = contents(tmp_path), run(), []
+    report.on_saved = lambda: calls.append(Report.load(tmp_path).record == report.record)
+    with pytest.raises(OSError, match=str(tmp_path)), files_limited_to(size):
+        report.save(tmp_path)
+    assert (contents(tmp_path), calls) == (before, [])
+    for _ in range(2):
+        report.save(tmp_path)
+    assert calls == [True]
 
 
 def test_with_no_attack_there_is_no_robust_accuracy(tmp_path):
