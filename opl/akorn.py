@@ -44,6 +44,9 @@ class AKOrN(nn.Module):
         draws: In eval mode, give the log of the mean softmax of this many random starts.
         gradient_steps: In train mode, let the gradient through only the last so many steps of each layer, and into no
             state before them. It does not touch eval mode, which attacks use.
+        coupling_gain: Rescale each coupling so that its kernel's norm is always this many times that of a new one.
+            Training then changes only its direction. Either gain also stops the natural frequencies from training.
+        drive_gain: Multiply each layer's normalised drive by this, and stop that norm's scale and bias from training.
     """
 
     stored_state: Tensor | None
@@ -61,11 +64,16 @@ class AKOrN(nn.Module):
         deterministic: bool = False,
         draws: int = 1,
         gradient_steps: int | None = None,
+        coupling_gain: float | None = None,
+        drive_gain: float | None = None,
     ) -> None:
         super().__init__()
         at_least(1, channels=channels, steps=steps, layers=layers, in_channels=in_channels, draws=draws)
         at_least(1, gradient_steps=gradient_steps)
         at_least(2, oscillator_dim=oscillator_dim, num_classes=num_classes)
+        for name, gain in (("coupling_gain", coupling_gain), ("drive_gain", drive_gain)):
+            if gain is not None and not 0 < gain < math.inf:
+                raise InputError(f"{name} must be above 0 and finite, not {gain}.")
         if oscillator_dim % 2 or channels % oscillator_dim:
             raise InputError(f"oscillator_dim must be even and divide channels ({channels}), not {oscillator_dim}.")
         self.draws, self.gradient_steps = draws, gradient_steps
@@ -77,7 +85,9 @@ class AKOrN(nn.Module):
             Convolution(width, 2 * width, 3, stride=2 if layer < 2 else 1) for layer, width in enumerate(widths[:-1])
         )
         self.oscillators = nn.ModuleList(
-            KuramotoLayer(width, oscillator_dim, steps, _KERNEL_SIZES[min(layer, 2)], shared_rotation)
+            KuramotoLayer(
+                width, oscillator_dim, steps, _KERNEL_SIZES[min(layer, 2)], shared_rotation, coupling_gain, drive_gain
+            )
             for layer, width in enumerate(widths)
         )
         self.readouts = nn.ModuleList(Readout(width) for width in widths)

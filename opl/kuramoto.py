@@ -1,5 +1,9 @@
 """A layer of Kuramoto oscillators on unit spheres."""
 
+import math
+from collections.abc import Callable
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -12,14 +16,27 @@ class KuramotoLayer(nn.Module):
     """x <- unit(x + rotation(x) + y - <y, x> x), with y = J x + c, repeated `steps` times.
 
     N consecutive channels are one oscillator. The rotation takes each channel pair (a, b) to w (b, -a).
+    `AKOrN` explains the arguments.
     """
 
-    def __init__(self, channels: int, oscillator_dim: int, steps: int, kernel_size: int, shared_rotation: bool) -> None:
+    def __init__(
+        self,
+        channels: int,
+        oscillator_dim: int,
+        steps: int,
+        kernel_size: int,
+        shared_rotation: bool,
+        coupling_gain: float | None = None,
+        drive_gain: float | None = None,
+    ) -> None:
         super().__init__()
         self.oscillator_dim, self.steps = oscillator_dim, steps
         self.drive_norm = nn.GroupNorm(channels // oscillator_dim, channels)
         self.coupling: nn.Module = Convolution(channels, channels, kernel_size)
         self.rotation = nn.Parameter(torch.full((2,) if shared_rotation else (channels // 2, 2), 0.5**0.5))
+        self.coupling_gain, self.drive_gain = coupling_gain, drive_gain
+        self.drive_norm.requires_grad_(drive_gain is None)
+        self.rotation.requires_grad_(coupling_gain is None and drive_gain is None)
 
     def forward(
         self,
@@ -33,7 +50,9 @@ class KuramotoLayer(nn.Module):
         """Evolves the NCHW state `x`, which is `given` if a user chose it. `AKOrN` explains the other arguments."""
         x = Unit.apply(x, self.oscillator_dim)
         drive = self.drive_norm(drive).to(drive.dtype, memory_format=torch.channels_last)
-        couple = operator(self.coupling, x, self.steps)
+        if self.drive_gain is not None:
+            drive = self.drive_gain * drive
+        couple = self._coupling_for(x)
         frequency = self.rotation.norm(dim=-1).to(x.dtype).expand(x.shape[1] // 2).contiguous()
         if states is not None:
             states.append(x)
@@ -52,3 +71,13 @@ class KuramotoLayer(nn.Module):
             if states is not None:
                 states.append(x)
         return x.to(self.rotation.dtype)
+
+    def _coupling_for(self, like: Tensor) -> Callable[..., Tensor]:
+        """Maps x and c to J x + c."""
+        couple = operator(self.coupling, like, self.steps)
+        if self.coupling_gain is None:
+            return couple
+        kernel = cast(Tensor, self.coupling.weight)
+        initial_norm = math.sqrt(len(kernel) / 3)  # PyTorch starts each filter at a mean squared norm of 1/3
+        scale = self.coupling_gain * initial_norm / kernel.norm()
+        return lambda x, drive: (scale * couple(x)).add_(drive)
