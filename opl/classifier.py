@@ -20,7 +20,7 @@ from opl.simsiam import Backbone
 
 _FINE_TUNING = Augmentation(min_crop_area=0.2, flip=True, jitter_probability=1.0, augmix=True)
 _BACKBONES = ["network.", *(f"{each.kept}.backbone." for each in (XPhiNetPretrain, SimSiamPretrain, BYOLPretrain))]
-_FREE_SETTINGS = ("num_classes", "draws", "gradient_steps")  # they do not change what the backbone computes
+_FREE_SETTINGS = ("num_classes", "draws", "gradient_steps", "coupling_gain", "drive_gain")  # may differ in pretraining
 
 
 class FineTuning(Classifier):
