@@ -45,8 +45,9 @@ class AKOrN(nn.Module):
         gradient_steps: In train mode, let the gradient through only the last so many steps of each layer, and into no
             state before them. It does not touch eval mode, which attacks use.
         coupling_gain: Rescale each coupling so that its kernel's norm is always this many times that of a new one.
-            Training then changes only its direction. Either gain also stops the natural frequencies from training.
-        drive_gain: Multiply each layer's normalised drive by this, and stop that norm's scale and bias from training.
+            Training then changes only its direction.
+        drive_gain: Multiply each layer's normalised drive by this. Training then leaves alone that norm's scale and
+            bias, and the natural frequency that the drive competes with.
     """
 
     stored_state: Tensor | None

@@ -36,7 +36,7 @@ class KuramotoLayer(nn.Module):
         self.rotation = nn.Parameter(torch.full((2,) if shared_rotation else (channels // 2, 2), 0.5**0.5))
         self.coupling_gain, self.drive_gain = coupling_gain, drive_gain
         self.drive_norm.requires_grad_(drive_gain is None)
-        self.rotation.requires_grad_(coupling_gain is None and drive_gain is None)
+        self.rotation.requires_grad_(drive_gain is None)
 
     def forward(
         self,

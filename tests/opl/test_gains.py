@@ -49,7 +49,7 @@ def test_logits_and_gradients_are_the_plain_twins_with_scaled_weights(coupling_g
     assert_close((logits, images.grad), (expected, of_images))
     gradients = reference.translate(dict(zip(weights, of_weights, strict=True)))
     for name, weight in ours.named_parameters():
-        held = "rotation" in name or ("drive_norm" in name and drive_gain)
+        held = drive_gain and ("rotation" in name or "drive_norm" in name)
         assert_close(weight.grad, None if held else gradients[name])
 
 
