@@ -88,6 +88,8 @@ class XPhiNetPretrain(Pretraining):
         mse_ratio: Weight of the squared error against the slow encoder.
         orientation_ratio: Weight of the negative cosine against the slow encoder.
         slow_momentum: Share of the slow encoder that each step keeps, beta.
+        repulsion_ratio: Weight of the squared cosines between different images' centred projections, which spread
+            them over more axes. The paper has no such term.
     """
 
     kept, slow_views = "xphinet.slow_encoder", 1
@@ -100,17 +102,24 @@ class XPhiNetPretrain(Pretraining):
         mse_ratio: float = 0.5,
         orientation_ratio: float = 0.0,
         slow_momentum: float = 0.99,
+        repulsion_ratio: float = 0.0,
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
         at_least(4, projection_dim=projection_dim)
-        at_least(0, mse_ratio=mse_ratio, orientation_ratio=orientation_ratio)
-        self.ratios = {"cosine": 1, "squared_error": mse_ratio, "orientation": orientation_ratio}
+        at_least(0, mse_ratio=mse_ratio, orientation_ratio=orientation_ratio, repulsion_ratio=repulsion_ratio)
+        self.ratios = {
+            "cosine": 1,
+            "squared_error": mse_ratio,
+            "orientation": orientation_ratio,
+            "repulsion": repulsion_ratio,
+        }
         self.slow_momentum = _checked_momentum(slow_momentum)
         self.xphinet = XPhiNet(self._backbone(network), projection_dim)
 
     def losses(self, images: Tensor) -> dict[str, Tensor]:
-        terms = self.xphinet(self.augmentation(images), self.augmentation(images), plain_view(images))
+        views = self.augmentation(images), self.augmentation(images), plain_view(images)
+        terms = self.xphinet(*views, repulsion=self.ratios["repulsion"] > 0)
         return {"loss": sum(self.ratios[name] * term for name, term in terms.items()), **terms}
 
     def update_averages(self, earlier_steps: int) -> None:

@@ -24,6 +24,13 @@ def negative_cosine(predictions: tuple[Tensor, Tensor], targets: tuple[Tensor, T
     return -(first + second) / 2
 
 
+def squared_cosines(projections: Tensor) -> Tensor:
+    """For each image, the mean of cos^2 between its projection and each other image's, about the batch's mean."""
+    centred = projections - projections.mean(0)
+    unit = F.normalize(centred, eps=1e-6)  # the default underflows in float16
+    return (unit @ unit.T).fill_diagonal_(0).square().sum(1) / max(len(unit) - 1, 1)
+
+
 class Encoder(nn.Module):
     """f: the backbone's pooled features through a projector."""
 

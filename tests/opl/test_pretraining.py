@@ -1,6 +1,7 @@
-"""SimSiam, BYOL, and the kNN probe."""
+"""SimSiam, BYOL, repulsion, and the kNN probe."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -15,11 +16,12 @@ from neurobust import Classifier, InputError
 from neurobust.assets import MNIST_SAMPLE
 from neurobust.callbacks import KNNProbe
 from neurobust.data import MNIST, Npz
+from neurobust.data.augmentation import Augmentation
 from neurobust.evaluation.features import effective_rank, nearest_class, spread
 from neurobust.networks import CNN, ResNet
 from opl import AKOrNClassifier, BYOLPretrain, SimSiamPretrain, XPhiNetPretrain
 from opl.byol import BYOL
-from opl.simsiam import SimSiam
+from opl.simsiam import SimSiam, squared_cosines
 from tests.miniature import tiny_akorn
 
 
@@ -47,6 +49,40 @@ def test_byols_loss_is_its_papers_equation_2_both_ways():
         return (F.normalize(net.predictor(net.encoder(a))) - F.normalize(net.slow_encoder(b))).square().sum(1).mean()
 
     assert_same_loss(net(*views), error(*views) + error(*views.flip(0)), net)
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_the_corners_of_a_simplex_have_the_least_squared_cosines_wherever_it_lies(count):
+    corners = 3 * torch.eye(count) + torch.randn(count)
+    assert_close(squared_cosines(corners), torch.full((count,), 1 / (count - 1) ** 2))
+    assert squared_cosines(torch.randn(count, count)).mean() >= 1 / (count - 1) ** 2 - 1e-6
+
+
+def test_points_on_a_line_have_squared_cosines_of_one():
+    assert_close(squared_cosines(torch.tensor([[-3.0], [1], [2]]) * torch.randn(5) + torch.randn(5)), torch.ones(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("count", [1, 4])
+def test_one_point_repels_nothing(count, dtype):
+    points = torch.ones(count, 5, dtype=dtype, requires_grad=True)
+    squared_cosines(points).sum().backward()
+    assert not squared_cosines(points).any() and not points.grad.any()
+
+
+def test_repulsion_adds_its_share_of_a_loop_over_pairs_to_xphinets_loss():
+    settings, images = {"projection_dim": 8, "augmentation": Augmentation()}, torch.rand(4, 1, 8, 8).double()
+    usual = XPhiNetPretrain(tiny_akorn(deterministic=True), **settings).double()
+    ours = XPhiNetPretrain(tiny_akorn(deterministic=True), repulsion_ratio=3, **settings).double()
+    ours.xphinet, z = usual.xphinet, usual.xphinet.encoder(images)
+    pairs = torch.stack([F.cosine_similarity(a, b, 0) ** 2 for a, b in itertools.permutations(z - z.mean(0), 2)])
+    assert "repulsion" not in usual.losses(images)
+    assert_same_loss(ours.losses(images)["loss"], usual.losses(images)["loss"].mean() + 3 * pairs.mean(), ours)
+
+
+def test_a_negative_repulsion_is_refused():
+    with pytest.raises(InputError, match="repulsion_ratio"):
+        XPhiNetPretrain(tiny_akorn(), repulsion_ratio=-1)
 
 
 def test_byols_target_follows_with_a_momentum_that_rises_along_a_cosine(trainer, data_root):
