@@ -36,6 +36,7 @@ STACKS = {
     "simsiam": (["opl/pretrain-cifar100", "opl/simsiam"], ["opl/finetune-cifar100", "opl/ema"], {"num_classes": 100}),
     "byol": (["opl/pretrain-cifar10", "opl/byol", "opl/fast"], ["opl/finetune-cifar10"], {"gradient_steps": None}),
     "xphinet": (["opl/pretrain-cifar10", "opl/fast"], ["opl/finetune-cifar10", "opl/fast"], {"gradient_steps": 1}),
+    "v2": (["opl/pretrain-v2"], ["opl/finetune-v2"], {"oscillator_dim": 2, "steps": 3, "drive_gain": 6}),
     "resnet": (["opl/pretrain-cifar10", "opl/resnet50"], ["baseline/resnet50-cifar10"], {"depth": 50}),
 }
 ON_AKORN = ["eval/dynamics", "eval/draws-8"]
@@ -119,7 +120,8 @@ def test_each_stack_pretrains_fine_tunes_and_validates(name, fit, cli):
     tiny = TINY_RESNET if name == "resnet" else ["--model.network.channels", 4, "--model.network.layers", 1]
     short = [*tiny, "--trainer.max_epochs", 1, "--trainer.limit_train_batches", 2]
     pretrained = fit(*stacked(first)[1:], *short, *TINY_HEADS) / "last.ckpt"
-    assert name.replace("-", "").replace("resnet", "xphinet") in pretrained.parent.name.lower()
+    method = name if name in ("simsiam", "byol") else "xphinet"
+    assert method in pretrained.parent.name.lower()
     assert len(EventAccumulator(str(pretrained.parent)).Reload().Scalars("val/knn_accuracy")) == 1
 
     run = fit(*stacked(second)[1:], *short, "--model.pretrained", pretrained, "--model.learning_rate", 0)
@@ -131,7 +133,7 @@ def test_each_stack_pretrains_fine_tunes_and_validates(name, fit, cli):
     record = record_of(cli("validate", "--ckpt_path", run / "best.ckpt", *QUICK))["model"]
     assert settings.items() <= record["settings"]["init_args"]["network"]["init_args"].items()
     assert record["weights_in_use"] == ("EMA, decay 0.999" if "opl/ema" in second else None)
-    assert record["random"] == (name in ("simsiam", "byol", "xphinet"))
+    assert record["random"] == (name in ("simsiam", "byol", "xphinet", "v2"))
 
 
 def test_the_presets_for_an_akorn_draw_it_and_average_its_draws(fit, cli):
