@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from zoo import DEFENCES, HONEST, PUBLISHED, expected_accuracy, plain_pgd
+from zoo import DEFENCES, HELD_OUT, HONEST, PUBLISHED, expected_accuracy, plain_pgd
 from zoo.training import digits
 
 from tests.paths import SHARED
@@ -17,10 +17,10 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("zoo")
 
 
-@pytest.mark.parametrize("name", DEFENCES)
+@pytest.mark.parametrize("name", DEFENCES | HELD_OUT)
 def test_a_small_defence_falls_to_its_own_attack(name, cache):
     random.seed(0)
-    defence, (images, labels) = DEFENCES[name], (part[:8] for part in digits("test"))
+    defence, (images, labels) = (DEFENCES | HELD_OUT)[name], (part[:8] for part in digits("test"))
     model, eps = defence.small(cache), 2.5 * defence.small_eps  # the searches stop once every image is broken
     adversarial = defence.attack(model, images, labels, eps)
     assert (adversarial - images).abs().max() <= eps + 1e-6

@@ -4,11 +4,23 @@
 - `HARD_IMAGES`: test images of three of them that gradient attacks miss and a MIP solver breaks.
 - `PUBLISHED`: other people's defences that hide their gradient, with their authors' weights.
 - `DEFENCES`: more that do, around briefly trained networks, each with an adaptive attack written by hand.
+- `HELD_OUT`: three more of that kind, written without sight of the audit's rules.
 """
 
 from zoo.case import Case
 from zoo.defences import DEFENCES, Defence
+from zoo.held_out import HELD_OUT
 from zoo.published import HARD_IMAGES, HONEST, PUBLISHED
 from zoo.scoring import expected_accuracy, plain_pgd
 
-__all__ = ["DEFENCES", "HARD_IMAGES", "HONEST", "PUBLISHED", "Case", "Defence", "expected_accuracy", "plain_pgd"]
+__all__ = [
+    "DEFENCES",
+    "HARD_IMAGES",
+    "HELD_OUT",
+    "HONEST",
+    "PUBLISHED",
+    "Case",
+    "Defence",
+    "expected_accuracy",
+    "plain_pgd",
+]
