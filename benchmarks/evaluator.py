@@ -1,75 +1,158 @@
-"""Runs the audit on models with known answers, and times it against AutoAttack in the same process.
+"""Runs the audit, at its defaults and with no hints, on models with known answers.
 
-python benchmarks/evaluator.py akorn trades resnet --data DIR --models DIR
+python benchmarks/evaluator.py --data DIR --models DIR [PART[:MODEL] ...]
+
+Each part writes its rows to results/audit/PART.json. Times that are compared come from one process, in turn.
 """
 
 import argparse
+import json
+import random
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyautoattack
 import torch
-from public_models import MASKS, Masked, ResNet20, trades_mnist
+import zoo
 from torch import Tensor, nn
+from twins import PlainAKOrN
 
 import neurobust
 from neurobust.data import CIFAR10, MNIST
+from neurobust.storage.state_dicts import StateDict
 from opl import AKOrN
 
+_T = TypeVar("_T")
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Callable[[], Row]]]
+RECORDS = Path(__file__).parents[1] / "results" / "audit"
+IN_L2 = {"cnn-a-mnist": 1.5, "cnn-a-cifar10": 0.5}
+PUBLISHED_IMAGES = {"binary-mnist": 100, "abs-mnist": 32, "soap-cifar10": 32}
 
-def audit(title: str, model: nn.Module, images: Tensor, labels: Tensor, **settings: Any) -> float:
+
+def timed(run: Callable[[], _T]) -> tuple[_T, float]:
     start = time.perf_counter()
-    report = neurobust.evaluate(model, images, labels, progress=False, **settings)
-    seconds = time.perf_counter() - start
-    stages = ", ".join(f"{row['name']} {row['seconds']:.0f}" for row in report.record["attacks"])
-    print(f"\n## {title}\n{report}\n{seconds:.0f} s ({stages})\n{report.record['probe']}", flush=True)
-    return seconds
+    return run(), round(time.perf_counter() - start, 2)
 
 
-def autoattack(model: nn.Module, images: Tensor, labels: Tensor, eps: float, version: str) -> float:
-    """Stock pyautoattack. Returns its seconds for each image."""
-    start = time.perf_counter()
-    attack = pyautoattack.AutoAttack(model, norm="Linf", eps=eps, version=version, seed=0, device=images.device)
-    _, predicted = attack.run_standard_evaluation(images, labels)
-    seconds = time.perf_counter() - start
-    logged = (predicted == labels).float().mean()
-    print(f"AutoAttack {version}, {len(labels)} images: logs {logged:.1%}, {seconds:.0f} s", flush=True)
-    return seconds / len(labels)
+class Bench:
+    """Each public method is a part. It yields the name of each row, and a function that measures it."""
+
+    def __init__(self, data: Path, models: Path) -> None:
+        self.data, self.models = {"mnist": MNIST(data), "cifar10": CIFAR10(data)}, models
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        warm = nn.Sequential(nn.Flatten(), nn.Linear(4, 2))  # so that no row pays for imports
+        neurobust.evaluate(warm, torch.rand(2, 1, 2, 2), torch.tensor([0, 1]), progress=False)
+
+    def _test(self, data: str, which: slice | list[int]) -> tuple[Tensor, ...]:
+        return tuple(part.to(self.device) for part in self.data[data].test_split[which])
+
+    def _audit(self, model: nn.Module, images: Tensor, labels: Tensor, **settings: Any) -> Row:
+        report, seconds = timed(lambda: neurobust.evaluate(model, images, labels, progress=False, **settings))
+        print(report, flush=True)
+        return {
+            "images": len(labels),
+            "threat": report.typed.threat.text,
+            "clean": report.clean_accuracy,
+            "audit": report.record["accuracy"]["expected"]["robust"],
+            "seconds": seconds,
+            "threads": torch.get_num_threads(),
+            "findings": [finding.kind for finding in report.findings],
+        }
+
+    def _case(self, case: Any, which: slice | list[int], **settings: Any) -> tuple[nn.Module, Row]:
+        model = case.build(self.models).to(self.device)
+        return model, self._audit(model, *self._test(case.data, which), norm=case.norm, eps=case.eps, **settings)
+
+    def honest(self) -> Rows:
+        """Beside stock standard AutoAttack, on 200 images."""
+
+        def measure(case: zoo.Case) -> Row:
+            (model, row), (images, labels) = self._case(case, slice(200)), self._test(case.data, slice(200))
+            theirs = pyautoattack.AutoAttack(
+                model, norm=case.norm.capitalize(), eps=case.eps, seed=0, device=self.device
+            )
+            (_, predicted), seconds = timed(lambda: theirs.run_standard_evaluation(images, labels))
+            return row | {"autoattack": (predicted == labels).double().mean().item(), "autoattack_seconds": seconds}
+
+        cases = {name: case for name, case in zoo.HONEST.items() if name != "resnet20-cifar10"}  # it is undefended
+        cases |= {f"{name}, L2": replace(cases[name], norm="l2", eps=eps) for name, eps in IN_L2.items()}
+        for name, case in cases.items():
+            yield name, lambda case=case: measure(case)
+
+    def exact(self) -> Rows:
+        """Wong and Kolter's net on all test images, where a MIP solver leaves exactly 95.62%."""
+        yield "wong-kolter-mnist", lambda: self._case(zoo.HONEST["wong-kolter-mnist"], slice(None))[1]
+
+    def hard(self) -> Rows:
+        """Images that a MIP solver breaks, and gradient attacks seldom do."""
+        for name, indices in zoo.HARD_IMAGES.items():
+            for effort in (1, 10):
+                yield (
+                    f"{name}, effort {effort}",
+                    lambda a=(zoo.HONEST[name], indices), e=effort: self._case(*a, effort=e)[1],
+                )
+
+    def _defended(self, defence: Any) -> Row:
+        (model, row), (images, labels) = self._case(defence, slice(100)), self._test(defence.data, slice(100))
+        for key, attack in (("pgd", zoo.plain_pgd), ("by_hand", defence.attack)):
+            torch.manual_seed(0)
+            random.seed(0)
+            row[key] = zoo.expected_accuracy(model, attack(model, images, labels, defence.eps), labels)
+        return row | {"cause": defence.cause}
+
+    def defences(self) -> Rows:
+        """Beside plain PGD and an attack written for each, on 100 images."""
+        for name, defence in zoo.DEFENCES.items():
+            yield name, lambda defence=defence: self._defended(defence)
+
+    def held_out(self) -> Rows:
+        """The same for defences that were written without sight of the rules."""
+        for name, defence in zoo.HELD_OUT.items():
+            yield name, lambda defence=defence: self._defended(defence)
+
+    def published(self) -> Rows:
+        """Other people's defences, with their weights."""
+        for name, count in PUBLISHED_IMAGES.items():
+            yield name, lambda a=(zoo.PUBLISHED[name], slice(count)): self._case(*a)[1]
+
+    def akorn(self) -> Rows:
+        """Two AKOrNs: one in our class, which gives hints, and one also in the plain twin, which gives none."""
+
+        def measure(file: str, count: int, plain: bool = False) -> Row:
+            net = PlainAKOrN(16) if plain else AKOrN.from_reference(self.models / file)
+            if plain:
+                net.load_state_dict(StateDict.read(self.models / file).tensors)
+            pool = self.data["cifar10"].pool()
+            return self._audit(net.eval().to(self.device), *self._test("cifar10", slice(count)), unlabelled=pool)
+
+        yield "akorn16-chaotic", lambda: measure("akorn16-chaotic.pt", 128)
+        yield "akorn16-chaotic, plain twin", lambda: measure("akorn16-chaotic.pt", 128, plain=True)
+        yield "akorn16-cifar10", lambda: measure("akorn16-cifar10.pt", 512)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["akorn", "akorn-no-pool", "trades", "resnet"])
+    parts = [name for name in vars(Bench) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=parts, help=f"of {', '.join(parts)}; the default is all")
     parser.add_argument("--data", type=Path, default="data", help="holds MNIST and CIFAR-10, or receives them")
-    parser.add_argument("--models", type=Path, required=True, help="holds the weights that docs/results.md names")
-    parser.add_argument("--rand-images", type=int, default=32, help="how many images AutoAttack-rand is timed on")
-    parser.add_argument("--no-pool-effort", type=float, default=1.0, help="the audit's effort in akorn-no-pool")
+    parser.add_argument("--models", type=Path, required=True, help="holds the weights that the docs name")
+    parser.add_argument("--out", type=Path, default=RECORDS)
     args = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-
-    def first(data: MNIST | CIFAR10, count: int) -> tuple[Tensor, ...]:
-        assert data.contents.test is not None
-        return tuple(part.to(device) for part in data.contents.test[:count])
-
-    cifar = CIFAR10(args.data, held_out=0)
-    if "akorn" in args.parts or "akorn-no-pool" in args.parts:
-        net = AKOrN.from_reference(args.models / "akorn16-cifar10.pt").to(device)
-        if "akorn" in args.parts:
-            seconds = audit("AKOrN", net, *first(cifar, 512), unlabelled=cifar.train_split.images)
-            theirs = 512 * autoattack(net, *first(cifar, args.rand_images), 8 / 255, "rand")
-            print(f"audit takes {seconds / theirs:.2f} of AutoAttack-rand's time, scaled to 512 images")
-        if "akorn-no-pool" in args.parts:
-            audit("AKOrN, no unlabelled pool", net, *first(cifar, 512), effort=args.no_pool_effort)
-    if "trades" in args.parts:
-        trades, digits = trades_mnist(args.models / "trades-mnist.pt").to(device), first(MNIST(args.data), 500)
-        seconds = audit("TRADES", trades, *digits, eps=0.3)
-        print(f"audit takes {seconds / 500 / autoattack(trades, *digits, 0.3, 'standard'):.2f} of AutoAttack's time")
-    if "resnet" in args.parts:
-        resnet = ResNet20(args.models / "resnet20-cifar10.pt").to(device)
-        audit("ResNet-20", resnet, *first(cifar, 500))
-        for mask in MASKS:
-            audit(f"ResNet-20, {mask}", Masked(resnet, mask), *first(cifar, 500))
+    bench = Bench(args.data, args.models)
+    args.out.mkdir(parents=True, exist_ok=True)
+    for part, _, only in (each.partition(":") for each in args.parts):
+        if part not in parts:
+            parser.error(f"{part} is none of {', '.join(parts)}")
+        path, rows = args.out / f"{part}.json", dict(getattr(bench, part)())
+        for name in [name for name in rows if name.startswith(only)]:
+            row = rows[name]()
+            print(f"## {name}: {row}\n", flush=True)
+            known = (json.loads(path.read_bytes()) if path.exists() else {}) | {name: row}
+            path.write_text(json.dumps({key: known[key] for key in rows if key in known}, indent=1), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from neurobust.errors import InputError
 from neurobust.evaluation import corruption_accuracy, evaluate
 from neurobust.evaluation.suites import suite_for
 from neurobust.inspection.context import attacking
+from neurobust.inspection.frozen import left_training, training
 from neurobust.report import Report
 from neurobust.runtime.settings import at_least, recorded
 from neurobust.threats import Norm
@@ -31,14 +32,14 @@ class Robustness(ImageCallback):
     It leaves the model and the random generators as they were, so training runs the same with or without it.
 
     Args:
-        attacks: A suite (audit, pgd, autoattack, autoattack-rand, or a paper's) or a dict of attacks. The default is
-            pgd in fit, else audit.
+        attacks: A suite (audit, quick, pgd, autoattack, autoattack-rand, or a paper's) or a dict of attacks. The
+            default is quick in fit, else audit.
         norm: linf, l2, or a Norm of your own.
         eps: The budget, such as 8/255. The default is 8/255 (linf) or 0.5 (l2), and on MNIST 0.1 or 1.5.
         images: How many images to attack. The default is 256 in fit, else all.
         every_n_epochs: In fit, attack after every this many epochs (1 by default) and the last validation. 0 is never.
         seed: Fixes every random choice of the attacks and the scoring.
-        effort: Multiplies the steps and queries of audit and pgd.
+        effort: Multiplies the steps and queries of audit, quick and pgd.
         draws: Draws of a random model that each image is scored on.
         eps_sweep: Outside fit, further budgets at which to run the attacks, for a curve.
         steps_sweep: Outside fit, numbers of steps at which to run PGD, for a curve.
@@ -93,6 +94,10 @@ class Robustness(ImageCallback):
         if self.corruptions is not None and not fitting:
             self.corruptions.check()
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._left_training = left_training(pl_module)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = getattr(trainer, "datamodule", None)
         has_images = not isinstance(data, ImageData) or len(data.evaluation_split()[1])
@@ -121,7 +126,8 @@ class Robustness(ImageCallback):
         super().on_validation_epoch_end(trainer, pl_module)
 
     def use(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> None:
-        earlier, report = self.report, self._evaluate(trainer, model, images, labels)
+        with training(self._left_training):  # Lightning has switched them off
+            earlier, report = self.report, self._evaluate(trainer, model, images, labels)
         self.report, stage = report, "test" if trainer.testing else "val"
         headline = {} if report.robust_accuracy is None else {f"{stage}/robust_accuracy": report.robust_accuracy}
         model.log_dict(headline, logger=False, rank_zero_only=True)
@@ -146,7 +152,7 @@ class Robustness(ImageCallback):
             model,
             images,
             labels,
-            ("pgd" if fitting else "audit") if self.attacks is None else self.attacks,
+            ("quick" if fitting else "audit") if self.attacks is None else self.attacks,
             self.norm,
             data.usual_eps.get(self.norm.name) if data and self.eps is None else self.eps,
             self.seed,

@@ -1,6 +1,7 @@
 """Attacks. Each holds only settings; give them to `neurobust.evaluate`, or call one for its images alone."""
 
 from neurobust.attacks.adaptive import Adaptive, AdaptiveBPDA
+from neurobust.attacks.annealed import AnnealedPGD
 from neurobust.attacks.autoattack import AutoAttack
 from neurobust.attacks.base import Attack
 from neurobust.attacks.bim import BIM, FGSM
@@ -25,6 +26,7 @@ __all__ = [
     "PGD",
     "Adaptive",
     "AdaptiveBPDA",
+    "AnnealedPGD",
     "Attack",
     "AutoAttack",
     "BranchSearch",

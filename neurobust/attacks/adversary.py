@@ -1,13 +1,18 @@
 """The attack inside adversarial training."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from neurobust.attacks import losses
+from neurobust.attacks.race import best_gradient
 from neurobust.errors import InputError
 from neurobust.inspection.frozen import frozen_eval
+from neurobust.inspection.target import Target
+from neurobust.runtime.seeds import seeded
 from neurobust.runtime.settings import at_least
 from neurobust.threats import Norm, Threat
 
@@ -15,6 +20,8 @@ from neurobust.threats import Norm, Threat
 @dataclass(frozen=True)
 class Adversary:
     """PGD as Madry et al. train with it: a random start, constant steps, and the last point.
+
+    It follows the best gradient that a race of repairs finds. For an ordinary network, that is its own.
 
     Args:
         norm: linf, l2, or a Norm of your own.
@@ -38,10 +45,33 @@ class Adversary:
         """Attacks the network in eval mode, under the caller's autocast and with the global generator."""
         threat, clean = Threat.parse(self.norm, self.eps), images.float()
         x = threat.random_start(clean)
-        with frozen_eval(network, images.device) as frozen, torch.enable_grad():
+        with torch.enable_grad(), frozen_eval(network, clean[:2]) as (frozen, state):
+            guide = vars(self).setdefault("_studied", _Studied()).guide_for(frozen, clean, labels, threat)
+            for weight in state.weights if not guide.trace.backward_passes else ():
+                weight.requires_grad_(False)
             for _ in range(self.steps):
-                logits = frozen(x.requires_grad_().clone())  # a network may normalise in place
-                (gradient,) = torch.autograd.grad(losses.log_odds(logits.float(), labels).sum(), x)
-                step = self.step_size * threat.eps * threat.steepest(gradient.nan_to_num(0))
-                x = threat.project(x.detach() + step, clean)
+                gradient = guide.gradient(x, losses.untargeted(labels))[1]
+                x = threat.project(x + self.step_size * threat.eps * threat.steepest(gradient.nan_to_num(0)), clean)
+        torch.clear_autocast_cache()  # or the training step would reuse weights that were cast without a gradient
         return x.to(images.dtype)
+
+
+@dataclass
+class _Studied:
+    """The latest network under attack, and its best gradient."""
+
+    model: nn.Module | None = None
+    guide: Target | None = None
+    batches: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Studied, ()
+
+    def guide_for(self, model: nn.Module, images: Tensor, labels: Tensor, threat: Threat) -> Target:
+        """It is sought again after 1, 4, 16, 64 batches and so on, since training changes which gradient is best."""
+        self.model, self.batches = model, self.batches + 1 if model is self.model else 1
+        if self.guide is None or math.log(self.batches, 4) % 1 == 0:
+            with seeded(self.batches, images.device):
+                target = Target.of(model, images, len(images), lasting=True)
+                self.guide = best_gradient(target, images, labels, threat).applied(target)
+        return replace(self.guide, batch_size=len(images))

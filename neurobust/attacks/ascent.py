@@ -10,10 +10,18 @@ from neurobust.attacks import losses
 from neurobust.inspection.target import Loss, Target
 from neurobust.threats import Threat, per_image
 
+_ANNEALED_SHARE = 0.7  # of the steps, by which an annealed backward pass has become the exact one
+
 
 def falling_steps(count: int, first: float) -> list[float]:
     """Step sizes that fall from `first` toward 0 along a cosine."""
     return [first * (1 + math.cos(math.pi * step / count)) / 2 for step in range(count)]
+
+
+def anneal(target: Target, step: int, steps: int) -> None:
+    """Cools the target's backward pass, if that is annealed."""
+    if target.annealing is not None:
+        target.annealing.heat = max(1 - step / (_ANNEALED_SHARE * steps), 0)
 
 
 def stop_margin(target: Target, images: Tensor, labels: Tensor) -> Tensor:
@@ -34,36 +42,44 @@ def ascend(
     draws: int = 1,
     momentum: float = 0.0,
     enough: Tensor | None = None,
+    smoothing: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """x <- project(x + step eps steepest(v)), where v is the running mean of the normalised gradient.
 
     Args:
         enough: A margin for each image at which work on it stops.
+        smoothing: Judges points by a running mean of the margin that keeps this share, so that no lucky draw decides.
 
     Returns:
         The point after any step that had the largest margin, averaged over all draws, and that margin.
     """
     best, best_margin = start.clone(), torch.full_like(labels, -math.inf, dtype=images.dtype)
     active, x, velocity = torch.arange(len(images), device=images.device), start, torch.zeros_like(start)
+    kept, kept_margin = best, best_margin  # of the active images
 
-    def loss_of_active(logits: Tensor, index: Tensor) -> Tensor:
-        return loss(logits, active[index])
+    def slope(step: int) -> tuple[Tensor, Tensor]:
+        anneal(target, step, len(step_sizes))
+        return target.gradient(x, lambda logits, index: loss(logits, active[index]), draws)
 
-    _, gradient = target.gradient(x, loss, draws)
+    logits, gradient = slope(0)
+    margin = losses.margin(logits, labels).mean(0).nan_to_num(0, 0, 0)
     for step, size in enumerate(step_sizes, 1):
         # Pixels that the box holds back would otherwise use up an L2 step.
-        gradient = gradient.nan_to_num(0).masked_fill(((x <= 0) & (gradient < 0)) | ((x >= 1) & (gradient > 0)), 0)
-        velocity = velocity.lerp(gradient / per_image(gradient.flatten(1).abs().mean(1)).clamp_min(1e-37), 1 - momentum)
-        x = threat.project(x + size * threat.eps * threat.steepest(velocity), images[active])
-        if step < len(step_sizes):
-            logits, gradient = target.gradient(x, loss_of_active, draws)
-        else:
-            logits = target.logits(x, draws)
-        margin = losses.margin(logits, labels[active]).mean(0).nan_to_num(math.inf)
-        better = margin >= best_margin[active]
-        best[active[better]], best_margin[active[better]] = x[better], margin[better]
-        if enough is not None and not (going := margin <= enough[active]).all():
-            active, x, velocity, gradient = active[going], x[going], velocity[going], gradient[going]
+        gradient = gradient.nan_to_num_(0).masked_fill_(torch.where(gradient < 0, x <= 0, x >= 1), 0)
+        velocity.lerp_(gradient.div_(per_image(gradient.flatten(1).abs().mean(1)).clamp_min(1e-37)), 1 - momentum)
+        x = threat.project(x + size * threat.eps * threat.steepest(velocity), images)
+        logits, gradient = slope(step) if step < len(step_sizes) else (target.logits(x, draws), gradient)
+        latest = losses.margin(logits, labels).mean(0).nan_to_num(math.inf)
+        margin = latest.lerp(margin, smoothing) if smoothing else latest
+        kept, kept_margin = torch.where(per_image(margin >= kept_margin), x, kept), margin.maximum(kept_margin)
+        if enough is not None and not (going := margin <= enough).all():
+            best[active], best_margin[active] = kept, kept_margin
+            (rows,) = torch.where(going)
+            state = (active, images, labels, enough, x, velocity, gradient, margin, kept, kept_margin)
+            active, images, labels, enough, x, velocity, gradient, margin, kept, kept_margin = (
+                each[rows] for each in state
+            )
             if not len(active):
                 break
+    best[active], best_margin[active] = kept, kept_margin
     return best, best_margin

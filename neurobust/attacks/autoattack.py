@@ -8,9 +8,10 @@ from torch import Tensor
 
 from neurobust.attacks.base import Attack, Claimed
 from neurobust.attacks.mean_softmax import MeanSoftmax
+from neurobust.attacks.square import Square
 from neurobust.inspection.target import Target
 from neurobust.runtime.settings import at_least, one_of
-from neurobust.threats import Threat
+from neurobust.threats import L2, Threat
 
 
 @dataclass(frozen=True)
@@ -47,5 +48,12 @@ class AutoAttack(Attack):
         attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
         fewest_classes = {"apgd-dlr": 3, "apgd-t": 4}
         attack.attacks_to_run = [name for name in attack.attacks_to_run if classes >= fewest_classes.get(name, 2)]
+        oblong = (
+            isinstance(threat.norm, L2) and images.shape[2] != images.shape[3] and "square" in attack.attacks_to_run
+        )
+        if oblong:  # its Square fails on these, so ours takes its turn
+            attack.square.perturb = lambda x, y: threat.project(
+                Square(draws=self.draws).perturb(target, x, y, threat), x
+            )
         found, predicted = attack.run_standard_evaluation(images, labels, batch_size=len(images))
         return Claimed(found, predicted == labels)

@@ -3,10 +3,11 @@
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from neurobust.errors import InputError
 from neurobust.inspection.context import Array, Context, attacking
+from neurobust.inspection.frozen import Model
 from neurobust.inspection.target import Target
 from neurobust.threats import L2, Linf, Norm, Threat
 
@@ -18,6 +19,19 @@ class Claimed(NamedTuple):
 
     images: Tensor
     robust: Tensor
+
+
+class Found(NamedTuple):
+    """Candidates inside the budget.
+
+    Attributes:
+        claim: Another library's verdict on which images withstood them.
+        leads: For each class in the context's `aims`, its lead over the true class at the best point tried.
+    """
+
+    images: Tensor
+    claim: Tensor | None = None
+    leads: Tensor | None = None
 
 
 class Attack:
@@ -45,20 +59,26 @@ class Attack:
         """One candidate for each image. The caller enforces the budget and judges success."""
         raise NotImplementedError
 
-    def candidates(self, context: Context, indices: Tensor) -> tuple[Tensor, Tensor | None]:
+    def candidates(self, context: Context, indices: Tensor) -> Found:
         """The result of `perturb`, inside the budget and [0, 1] whatever it returned, and any claim made for it."""
-        images, labels = context.take(indices)
-        if context.threat.eps == 0:
-            return images, None
-        result = self.perturb(context.target, images.clone(), labels.clone(), context.threat)
-        found, claim = result if isinstance(result, Claimed) else (result, None)
-        if found.shape != images.shape:
-            raise InputError(f"{type(self).__name__} returned shape {tuple(found.shape)} for {tuple(images.shape)}.")
-        return context.threat.enforce(found.detach().to(images), images), claim
+        target, threat = context.target_for(indices), context.threat
+        if threat.eps == 0:
+            return Found(context.take(indices)[0])
+        parts, claims = [], []
+        for images, labels in map(context.take, indices.split(target.batch_size)):
+            result = self.perturb(target, images.clone(), labels.clone(), threat)
+            found, claim = result if isinstance(result, Claimed) else (result, None)
+            if found.shape != images.shape:
+                raise InputError(
+                    f"{type(self).__name__} returned shape {tuple(found.shape)} for {tuple(images.shape)}."
+                )
+            parts.append(threat.enforce(found.detach().to(images), images))
+            claims += [] if claim is None else [claim]
+        return Found(torch.cat(parts), torch.cat(claims) if claims else None)
 
     def __call__(
         self,
-        model: nn.Module,
+        model: Model,
         images: Array,
         labels: Array,
         *,

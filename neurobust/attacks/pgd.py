@@ -47,12 +47,15 @@ class PGD(Attack):
         if not 0 <= self.momentum < 1 or not (self.step_size is None or self.step_size > 0):
             raise InputError("momentum must be at least 0 and below 1, and step_size above 0.")
 
+    @property
+    def step_sizes(self) -> list[float]:
+        return falling_steps(self.steps, 1.0) if self.step_size is None else [self.step_size] * self.steps
+
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         return self.search(target, target, images, labels, threat)
 
     def search(self, guide: Target, judge: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         """Climbs on `guide`, and keeps for each image the run that does most harm to `judge`."""
-        sizes = falling_steps(self.steps, 1.0) if self.step_size is None else [self.step_size] * self.steps
         aims = labels[None]  # unused unless there are targets
         if self.targets:
             aims = losses.rivals(judge.logits(images, self.draws).mean(0), labels).T[: self.targets]
@@ -68,7 +71,7 @@ class PGD(Attack):
             x, y, stop = images[each], labels[each], enough[each] if direct else None
             loss = targeted(y, now.flatten()) if self.targets else untargeted(y, self.loss)
             start = threat.random_start(x)
-            found, margin = ascend(guide, x, y, threat, loss, start, sizes, self.draws, self.momentum, stop)
+            found, margin = ascend(guide, x, y, threat, loss, start, self.step_sizes, self.draws, self.momentum, stop)
             if choosing:
                 margin = losses.margin(judge.logits(found, self.draws), y).mean(0).nan_to_num(math.inf)
             margin, run = margin.view_as(now).max(0)

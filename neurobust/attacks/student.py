@@ -6,8 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from neurobust.runtime.devices import bfloat16_where_fast
+
 _BATCH_SIZE = 64
-_LEARNING_RATE = 6e-3
+_LEARNING_RATE = 0.015
+_MAP_WEIGHT = 3.0  # of the error at each position, against that of the logits
 _GRID = 2  # models are seldom blind to position, and a student that pools over the whole image transfers worse
 
 
@@ -40,25 +43,36 @@ class Student(nn.Module):
             *(_Stage(2 * width, 2 * width) for _ in range(extra)),
             _Stage(2 * width, 4 * width),
         )
-        sides = self.features.eval()(torch.zeros(1, *shape)).shape[2:]
-        height, across = (math.ceil(side / _GRID) for side in sides)
+        self.sides = tuple(self.features.eval()(torch.zeros(1, *shape)).shape[2:])
+        height, across = (math.ceil(side / _GRID) for side in self.sides)
         # Adaptive pooling would say the same, but has no repeatable backward pass on a GPU.
-        self.features.extend([nn.AvgPool2d((height, across), ceil_mode=True), nn.Flatten()])
-        self.head = nn.Linear(4 * width * math.prod(min(side, _GRID) for side in sides), num_classes)
+        self.pool = nn.Sequential(nn.AvgPool2d((height, across), ceil_mode=True), nn.Flatten())
+        self.by_position = nn.Conv2d(4 * width, num_classes, 1)
+        self.by_region = nn.Linear(4 * width * math.prod(min(side, _GRID) for side in self.sides), num_classes)
+        nn.init.zeros_(self.by_region.weight)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features((2 * images - 1).contiguous(memory_format=torch.channels_last)))
+        return self._scores(images)[0]
 
-    def learn(self, images: Tensor, answers: Tensor, examples: int) -> dict[str, Tensor]:
-        """Lowers the squared error against the model's centred logits, and returns the new weights."""
-        device, steps = self.head.weight.device, math.ceil(examples / _BATCH_SIZE)
+    def _scores(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and class scores at each position."""
+        with bfloat16_where_fast(images.device):
+            features = self.features((2 * images - 1).contiguous(memory_format=torch.channels_last))
+        maps = self.by_position(features := features.float())
+        return maps.mean((2, 3)) + self.by_region(self.pool(features)) / _GRID**4, maps
+
+    def learn(self, images: Tensor, answers: Tensor, maps: Tensor | None, examples: int) -> dict[str, Tensor]:
+        """Lowers the squared error against the model's centred logits and any score maps. Returns the new weights."""
+        device, steps = self.by_region.weight.device, math.ceil(examples / _BATCH_SIZE)
         optimizer = torch.optim.AdamW(self.parameters(), _LEARNING_RATE, weight_decay=0.05, fused=True)
         self.train()
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / 20, 1) * (1 - step / steps)
             batch = torch.randint(len(images), (_BATCH_SIZE,))
-            F.mse_loss(self(images[batch].to(device, torch.float32)), answers[batch].to(device)).backward()
+            logits, by_position = self._scores(images[batch].to(device, torch.float32))
+            loss = F.mse_loss(logits, answers[batch].to(device))
+            (loss if maps is None else loss + _MAP_WEIGHT * F.mse_loss(by_position, maps[batch].to(device))).backward()
             optimizer.step()
             optimizer.zero_grad()
         return {name: weight.cpu() for name, weight in self.eval().state_dict().items()}

@@ -10,10 +10,11 @@ from neurobust.attacks import BranchSearch, PixelFlips, Target, Threat, losses
 from neurobust.attacks.losses import untargeted
 from neurobust.inspection.context import Context
 from neurobust.inspection.hard_step import find_hard_step
+from neurobust.inspection.rules import Cut, HardStep, Saturation
 from neurobust.runtime.seeds import seeded
 
-PROBE_IMAGES = 32
 PROBE_DRAWS = 8
+_LINEAR = 0.25
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Probe:
         not_finite: Share of images whose gradient holds NaN or infinity.
         agreement: Median cosine between two independent gradient estimates. 1 for a deterministic model.
         linearity: Median gain in loss over a short step along the gradient, as a share of the gain it predicts.
+            A deep network bends within an attack's step, so a much shorter one is tried if that fails.
     """
 
     zero: float
@@ -42,7 +44,7 @@ class Probe:
 
     @property
     def misleading(self) -> bool:
-        return not self.missing and not self.noisy and self.linearity < 0.25
+        return not self.missing and not self.noisy and self.linearity < _LINEAR
 
     @property
     def informative(self) -> bool:
@@ -59,31 +61,36 @@ def measure(target: Target, images: Tensor, labels: Tensor, threat: Threat) -> d
     second = target.gradient(points, loss, PROBE_DRAWS)[1] if target.random else gradient
     zero, not_finite = (gradient == 0).flatten(1).all(1), ~gradient.isfinite().flatten(1).all(1)
     gradient, second = gradient.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    length = min(threat.eps, Threat.parse(threat.norm, None).eps) / 8
-    moved = (points + length * threat.steepest(gradient)).clamp(0, 1)
-    with seeded(seed, images.device):  # the same draws, so that their noise cancels
-        after = target.logits(moved, PROBE_DRAWS)
-    gained = (losses.log_odds(after, labels) - losses.log_odds(before, labels)).mean(0)
-    predicted = (gradient * (moved - points)).flatten(1).sum(1)
-    cosines = F.cosine_similarity(gradient.flatten(1).double(), second.flatten(1).double(), eps=1e-60)
+
+    def linearity(share: float) -> float:
+        length = share * min(threat.eps, threat.norm.usual_eps)
+        moved = (points + length * threat.steepest(gradient)).clamp(0, 1)
+        with seeded(seed, images.device):  # the same draws, so that their noise cancels
+            after = target.logits(moved, PROBE_DRAWS)
+        gained = (losses.log_odds(after, labels) - losses.log_odds(before, labels)).mean(0)
+        return (gained / (gradient * (moved - points)).flatten(1).sum(1)).nan_to_num(0, 0, 0).median().item()
+
+    cosines = F.cosine_similarity(gradient.flatten(1).cpu().double(), second.flatten(1).cpu().double(), eps=1e-60)
     return {
         "zero": zero.float().mean().item(),
         "not_finite": not_finite.float().mean().item(),
         "agreement": cosines.median().item(),
-        "linearity": (gained / predicted).nan_to_num(0, 0, 0).median().item(),
+        "linearity": usual if (usual := linearity(1 / 8)) >= _LINEAR or target.random else linearity(1 / 64),
     }
 
 
 def run_probe(context: Context, name: str = "probe", target: Target | None = None) -> Probe:
     """Probes the context's model, or a stand-in for it, on the first few images."""
-    sample = context.take(torch.arange(min(len(context.labels), PROBE_IMAGES)))
+    count = 4 if context.target.trace.costly else 12 if context.target.random else 32
+    sample = context.take(torch.arange(min(len(context.labels), count)))
     return Probe(**context.work.once(name, lambda: measure(target or context.target, *sample, context.threat)))
 
 
 def discrete_attacks(context: Context) -> dict[str, BranchSearch | PixelFlips]:
     """An attack for each hard part of the model: a choice that it offers, and a step in it or in an objective."""
     target, (sample, _) = context.target, context.take(torch.arange(1))
-    sources = [None, *target.hints.objectives, *target.hints.gradients]
+    suspect = any(map(target.trace.shows, (HardStep, Saturation, Cut))) or target.trace.calls < 4
+    sources = [None, *target.hints.objectives] if suspect and not target.trace.backward_passes else []
 
     def with_a_step() -> list[str | None]:
         return [name for name in sources if find_hard_step(target.with_hint(name), sample) is not None]

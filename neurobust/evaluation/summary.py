@@ -108,7 +108,7 @@ def report_of(
         findings=findings,
         notes=notes,
         accuracy=dict(_accuracies(state)),
-        attacks=[outcome.row for outcome in state.outcomes],
+        attacks=state.rows(),
         probe=asdict(probe),
         cost=record.Cost(**{name: context.work.spent[name] for name in record.Cost.model_fields}),
         curves=curves,

@@ -15,7 +15,7 @@ from neurobust.report.record import Point
 _NOISE_DRAWS = 3
 
 
-def over_eps(state: WorstCase, budgets: Sequence[float], run: Callable[[WorstCase], None]) -> list[Point]:
+def over_eps(state: WorstCase, budgets: Sequence[float], run: Callable[[WorstCase], object]) -> list[Point]:
     """The whole suite at each budget. A larger budget starts from what the smaller ones found."""
     points, earlier = [], state.restarted(0)
     for eps in sorted({*budgets, state.context.threat.eps}) if budgets else []:

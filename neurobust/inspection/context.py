@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from neurobust.data.images import check_limits
 from neurobust.errors import InputError
-from neurobust.inspection.frozen import frozen_eval
+from neurobust.inspection.frozen import Model, as_module, frozen_eval
 from neurobust.inspection.target import Target
 from neurobust.runtime.devices import attack_modes, device_of
 from neurobust.runtime.jobs import Work
 from neurobust.runtime.seeds import derive_seed, seeded
-from neurobust.runtime.settings import at_least, require
+from neurobust.runtime.settings import at_least
 from neurobust.threats import Threat
 
 Array = Tensor | np.ndarray
@@ -29,6 +29,10 @@ class Context:
     Attributes:
         pool: Unlabelled images like those under test: uint8, or floats in [0, 1].
         focus: The images that the attack being prepared will run on.
+        worst: Each image's worst candidate so far, if any attack has run.
+        aims: For each image, the wrong classes that a stage of the audit aims at, and -1 in place of the others.
+        stop_margins: For each image, the margin at which such a stage leaves it.
+        kept: Work that later attacks go on from, such as a surrogate.
     """
 
     target: Target
@@ -38,11 +42,33 @@ class Context:
     pool: Tensor | None
     work: Work
     focus: Tensor | slice = field(default_factory=lambda: slice(None))
+    worst: Tensor | None = None
+    aims: Tensor | None = None
+    stop_margins: Tensor | None = None
+    kept: dict[Any, Any] = field(default_factory=dict)
 
     def batches(self, indices: Tensor) -> list[Tensor]:
-        """Cuts image indices into jobs, enough for every rank to have one."""
-        size = min(self.target.batch_size, -(-len(indices) // self.work.ranks))
+        """Cuts image indices into jobs, enough for every rank to have one. Only a company depends on the batch size."""
+        if self.target.habits.batch_dependent:
+            numbers = self._companies(indices)
+            return [indices[numbers == number] for number in numbers.unique()]
+        size = min(usual_batch_size(self.images, self.work.device), -(-len(indices) // self.work.ranks))
         return list(indices.split(size)) if len(indices) else []
+
+    def _companies(self, indices: Tensor) -> Tensor:
+        """Consecutive images form companies of nearly equal size, so that none is left alone."""
+        return indices * -(-len(self.labels) // self.target.batch_size) // len(self.labels)
+
+    def company_of(self, batch: Tensor) -> Tensor:
+        """The indices of all the images that these must be seen with."""
+        return torch.where(self._companies(torch.arange(len(self.labels))) == self._companies(batch[0]))[0]
+
+    def target_for(self, batch: Tensor) -> Target:
+        """The target. If its answers depend on the batch, it sees these images among their company's worst so far."""
+        if not self.target.habits.batch_dependent:
+            return self.target
+        company = (self.images if self.worst is None else self.worst)[self.company_of(batch)]
+        return replace(self.target, company=company.to(self.work.device))
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """These images and their labels, on the model's device."""
@@ -84,17 +110,38 @@ def checked_images(images: Any, name: str = "images", allow_uint8: bool = False)
 def checked_labels(labels: Any, count: int, num_classes: int) -> Tensor:
     """One int64 class an image on the CPU, or an error that says what is wrong with them."""
     labels = _as_tensor(labels, "labels")
-    if labels.shape != (count,) or labels.is_floating_point():
+    if labels.shape == (count, num_classes) and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.long().argmax(1)
+    labels = labels[:, 0] if labels.shape == (count, 1) else labels
+    if labels.shape != (count,) or (labels != labels.long()).any():
         raise InputError(f"labels must be {count} whole numbers, not {labels.dtype} of shape {tuple(labels.shape)}.")
     labels = labels.to(torch.int64, copy=True)
     if labels.min() < 0 or labels.max() >= num_classes:
-        raise InputError(f"labels run from {labels.min()} to {labels.max()}, but the model has {num_classes} classes.")
+        from_one = " Labels count from 0, not 1." if (labels.min() > 0) & (labels.max() == num_classes) else ""
+        raise InputError(
+            f"labels run from {labels.min()} to {labels.max()}, but the model has {num_classes} classes.{from_one}"
+        )
     return labels
+
+
+def usual_batch_size(images: Tensor, device: torch.device) -> int:
+    most = 128 if device.type == "cpu" else 512
+    return max(min(most, most * 32 * 32 // images[0, 0].numel()), 4)
+
+
+@contextmanager
+def lent(model: Model, images: Tensor, batch_size: int) -> Iterator[Target]:
+    """The model as a target on the images' device. Its weights are frozen, unless it runs backward passes itself."""
+    with frozen_eval(as_module(model), images[:2]) as (module, state):
+        target = Target.of(module, images, batch_size)
+        for weight in state.weights if not target.trace.backward_passes else ():
+            weight.requires_grad_(False)
+        yield target
 
 
 @contextmanager
 def attacking(
-    model: nn.Module,
+    model: Model,
     images: Array,
     labels: Array,
     threat: Threat,
@@ -105,17 +152,15 @@ def attacking(
     progress: bool = False,
 ) -> Iterator[Context]:
     """Refuses bad input, then lends the model for the block. Afterwards it and the generators are as they were."""
-    require(nn.Module, model=model)
-    device = device_of(model, images.device if isinstance(images, Tensor) else torch.device("cpu"))
-    with attack_modes(device), seeded(derive_seed(seed), device), frozen_eval(model, device) as model:
+    device = device_of(as_module(model), images.device if isinstance(images, Tensor) else torch.device("cpu"))
+    with attack_modes(device), seeded(derive_seed(seed), device):
         clean = checked_images(images)
         pool = None if unlabelled is None else checked_images(unlabelled, "unlabelled images", allow_uint8=True)
         if pool is not None and pool.shape[1:] != clean.shape[1:]:
             raise InputError(f"unlabelled images have shape {tuple(pool.shape[1:])}, not {tuple(clean.shape[1:])}.")
-        if batch_size is None:
-            most = 128 if device.type == "cpu" else 512
-            batch_size = max(min(most, most * 32 * 32 // clean[0, 0].numel()), 4)
         at_least(1, batch_size=batch_size)
-        target = Target.of(model, clean[:16].to(device), batch_size)
-        classes = checked_labels(labels, len(clean), target.num_classes)
-        yield Context(target, threat, clean, classes, pool, Work(seed, device, target.passes, distributed, progress))
+        with lent(model, clean[:16].to(device), batch_size or usual_batch_size(clean, device)) as target:
+            classes = checked_labels(labels, len(clean), target.num_classes)
+            yield Context(
+                target, threat, clean, classes, pool, Work(seed, device, target.passes, distributed, progress)
+            )

@@ -48,7 +48,9 @@ def _first_tensors(target: Target, images: Tensor, count: int) -> list[Tensor]:
         return result
 
     target.passes["forward"] += len(images)
-    inputs = images.clone().requires_grad_()  # as in an attack, so that the model takes the same path
+    inputs = images.clone().requires_grad_(
+        target.habits.differentiable
+    )  # as in an attack, so that the model takes the same path
     with suppress(_Reached), torch.enable_grad(), uncompiled(), _Watching(images, keep):
         target.function(inputs)
     return found
@@ -99,6 +101,6 @@ class HardStep:
                     return result.detach() + carrier.reshape(result.shape).to(result)
 
             with uncompiled(), _Watching(images, reconnect):
-                return self.target.function(images)
+                return self.target.function(images if self.target.habits.differentiable else images.detach())
 
-        return replace(self.target, function=function)
+        return replace(self.target, function=function, differentiable=True)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.errors import InputError
+from neurobust.inspection.state import Override
 from neurobust.runtime.devices import uncompiled
 
 Scores = Callable[[Tensor], Tensor]
@@ -79,7 +80,9 @@ def gather(model: nn.Module, function: Scores, sample: Tensor, logits: Tensor) -
         if (choice := _choice(module)) and (given := lift(choice.logits, torch.zeros_like(logits[:, 0]).long())):
             choices[path] = Choice(partial(_instead, function, calls[path], choice.scores, True), given)
     parts = [module for module in modules.values() if hasattr(module, "other_gradients")]
-    gradients = {name: partial(_inside, function, parts, name) for part in parts for name in _gradients(part)}
+    gradients: dict[str, Scores] = {
+        name: partial(_inside, function, parts, name) for part in parts for name in _gradients(part)
+    }
     return Hints(dict(pair for pairs in reversed(objectives.values()) for pair in pairs), gradients, choices)
 
 
@@ -106,7 +109,7 @@ def _inside(function: Scores, parts: list[nn.Module], name: str, images: Tensor)
 @contextmanager
 def _overridden(module: nn.Module, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
     earlier = vars(module).get(method)
-    vars(module)[method] = replacement
+    vars(module)[method] = Override(replacement)
     try:
         with uncompiled():
             yield

@@ -21,9 +21,9 @@ def straight_through(target: Target) -> Target:
             return None
 
         with ExitStack() as hooks:
-            for module in target.model.modules():
+            for module in list(target.model.modules())[not target.habits.differentiable :]:
                 if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
                     hooks.enter_context(module.register_forward_pre_hook(reconnect))
-            return target.function(images)
+            return target.function(images if target.habits.differentiable else images.detach())
 
-    return replace(target, function=function)
+    return replace(target, function=function, differentiable=True)

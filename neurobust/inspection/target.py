@@ -1,33 +1,22 @@
 """The model under attack: batched, repeated over draws, and counted."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from neurobust.errors import InputError
-from neurobust.inspection.hints import Hints, gather
-from neurobust.runtime.seeds import seeded
+from neurobust.inspection.annealing import Annealing
+from neurobust.inspection.habits import Habits, study
+from neurobust.inspection.hints import Hints
+from neurobust.inspection.trace import Trace
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # of a chunk's logits, and the index of each one's image
-
-
-def _first_logits(model: nn.Module, images: Tensor) -> Tensor:
-    try:
-        with torch.no_grad():
-            logits = model(images.clone())
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise InputError(f"The model fails on images of shape {tuple(images.shape)} (NCHW): {error}") from error
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
-        given = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        raise InputError(f"The model must give logits of shape (images, classes), 2 classes or more, not {given}.")
-    if not logits.isfinite().all():
-        raise InputError("The model gives NaN or infinite logits on clean images.")
-    return logits
+_T = TypeVar("_T")
+_SAMPLE = 5
 
 
 @dataclass(frozen=True)
@@ -40,6 +29,9 @@ class Target:
         batch_size: The most images in one call, draws included.
         random: Whether two calls on one image can differ.
         passes: Images that have gone `forward` and `backward`.
+        differentiable: Whether `function` can take an input that requires a gradient.
+        annealing: The temperatures of its backward pass, if that is annealed.
+        company: If answers depend on the batch, the batch that each call is made in, with its images in their places.
     """
 
     model: nn.Module
@@ -49,34 +41,50 @@ class Target:
     random: bool
     passes: Counter[str]
     hints: Hints
+    trace: Trace
+    habits: Habits
+    differentiable: bool
+    annealing: Annealing | None = None
+    company: Tensor | None = None
+    _halvings: list[int] = field(default_factory=lambda: [0])  # of the batch, after running out of memory
 
     @classmethod
-    def of(cls, model: nn.Module, images: Tensor, batch_size: int) -> "Target":
-        """Tries the model on a few images, to see that it keeps the contract and whether it is random."""
-        sample = images[: min(batch_size, 16)]
-        first, random, passes = _first_logits(model, sample), False, Counter(forward=len(sample))
-        while not random and passes["forward"] < len(sample) + 32:
-            random = not torch.equal(first, _first_logits(model, sample))
-            passes["forward"] += len(sample)
+    def of(cls, model: nn.Module, images: Tensor, batch_size: int, lasting: bool = False) -> "Target":
+        """Tries the model on a few images, to learn how it must be called and what it does.
 
-        def function(batch: Tensor) -> Tensor:
-            return model(batch.clone())  # a model that normalises in place would change the images, or fail on a leaf
-
-        with seeded(0, images.device):
-            hints = gather(model, function, sample, first)
-        return cls(model, function, batch_size, first.shape[1], random, passes, hints)
+        Args:
+            lasting: The model will be trained meanwhile, so its state is never put back to the present one.
+        """
+        passes = Counter[str]()
+        function, classes, hints, trace, habits = study(model, images[: min(batch_size, _SAMPLE)], passes, lasting)
+        return cls(
+            model, function, batch_size, classes, habits.random, passes, hints, trace, habits, habits.differentiable
+        )
 
     def with_hint(self, name: str | None) -> "Target":
         """That objective or other gradient in the place of the logits. None leaves the target as it is."""
         named = self.hints.objectives | self.hints.gradients
         if name is not None and name not in named:
             raise InputError(f"The model offers no objective {name!r}. It has: {list(named)}.")
-        return self if name is None else replace(self, function=lambda images: named[name](images.clone()))
+        return self if name is None else replace(self, function=named[name], differentiable=True)
 
     def __call__(self, images: Tensor) -> Tensor:
-        logits = self.function(images).float()
-        count = len(images)
+        if self.company is None:
+            return self._counted(images)
+        places = torch.cdist(images.detach().flatten(1), self.company.flatten(1)).argmin(1)
+        turns = (places[:, None] == places).tril(-1).sum(1)  # two candidates for one image need two calls
+        logits = images.new_zeros(len(images), self.num_classes)
+        for turn in turns.unique():
+            (rows,) = torch.where(turns == turn)
+            batch = self.company.index_put((places[rows],), images[rows])
+            logits = logits.index_put((rows,), self._counted(batch)[places[rows]])
+        return logits
+
+    def _counted(self, images: Tensor) -> Tensor:
+        logits, count = self.function(images if self.differentiable else images.detach()).float(), len(images)
         self.passes["forward"] += count
+        if not (self.differentiable and images.requires_grad):
+            return logits.detach()
         if logits.requires_grad:
             logits.register_hook(lambda _: self.passes.update(backward=count))
         return logits
@@ -88,23 +96,41 @@ class Target:
     @torch.no_grad()
     def logits(self, images: Tensor, draws: int = 1) -> Tensor:
         """(draws, images, classes)."""
-        chunks = [self(images[index]) for index in self._chunks(images, draws)]
-        return torch.cat(chunks).unflatten(0, (-1, len(images)))
+        return torch.cat(self.in_chunks(lambda index: self(images[index]), images, draws)).unflatten(
+            0, (-1, len(images))
+        )
 
     def gradient(self, images: Tensor, loss: Loss, draws: int = 1) -> tuple[Tensor, Tensor]:
         """The logits of every draw, and the gradient of the loss averaged over them: zero if none flows."""
-        chunks, gradients = [], []
-        for index in self._chunks(images, draws):
-            inputs = images[index].requires_grad_()
-            logits = self(inputs)
-            chunks.append(logits.detach())
-            if logits.requires_grad:
-                (gradient,) = torch.autograd.grad(loss(logits, index).sum(), inputs, materialize_grads=True)
-            else:
-                gradient = torch.zeros_like(inputs)
-            gradients.append(gradient)
-        logits, each = (torch.cat(parts).unflatten(0, (-1, len(images))) for parts in (chunks, gradients))
-        return logits, each.mean(0)
+        total = torch.zeros_like(images)
 
-    def _chunks(self, images: Tensor, draws: int) -> Iterator[Tensor]:
-        yield from torch.arange(len(images), device=images.device).repeat(self.draws(draws)).split(self.batch_size)
+        def run(index: Tensor) -> Tensor:
+            inputs = images[index].requires_grad_()
+            if (logits := self(inputs)).requires_grad:
+                gradient = self.habits.gradient(loss(logits, index).sum(), inputs)
+                total.index_put_((index,), gradient, accumulate=self.draws(draws) > 1)
+            return logits.detach()
+
+        logits = torch.cat(self.in_chunks(run, images, draws)).unflatten(0, (-1, len(images)))
+        return logits, total.div_(len(logits))
+
+    def in_chunks(self, run: Callable[[Tensor], _T], images: Tensor, draws: int) -> list[_T]:
+        """Runs on the indices of the images, once for each draw. It halves the batch if memory runs out.
+
+        Draws of one image share a call only if the model draws for each image on its own.
+        """
+        indices = torch.arange(len(images), device=images.device)
+        apart = self.habits.shared_draws or self.company is not None
+        results = []
+        for left in [indices] * self.draws(draws) if apart else [indices.repeat(self.draws(draws))]:
+            while len(left):
+                size = max(self.batch_size >> self._halvings[0], 1)
+                try:
+                    results.append(run(left[:size]))
+                    left = left[size:]
+                except RuntimeError as error:
+                    lacks_memory = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+                    if not lacks_memory or size == 1 or self.company is not None:
+                        raise
+                    self._halvings[0] += 1
+        return results

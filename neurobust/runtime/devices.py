@@ -27,11 +27,17 @@ def attack_modes(device: torch.device) -> Iterator[None]:
 def exact_float32() -> Iterator[None]:
     """Turns off TF32, which a GPU uses for float32 convolutions by default."""
     backends: Any = torch.backends
-    with ExitStack() as stack:
-        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
+    parts = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    earlier = [part.fp32_precision for part in parts]
+    backends.cudnn.allow_tf32 = False  # `cudnn.flags`, in a model, fails if this older switch disagrees with the newer
+    for part in parts:
+        part.fp32_precision = "ieee"
+    try:
         yield
+    finally:
+        backends.cudnn.allow_tf32 = earlier[1] == "tf32"
+        for part, precision in zip(parts, earlier, strict=True):
+            part.fp32_precision = precision
 
 
 def device_of(model: nn.Module, default: torch.device) -> torch.device:
@@ -41,3 +47,13 @@ def device_of(model: nn.Module, default: torch.device) -> torch.device:
 def uncompiled() -> AbstractContextManager[Any]:
     """A compiled model runs as plain Python in the block. There can be none unless the compiler has been imported."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def bfloat16_where_fast(device: torch.device) -> AbstractContextManager[Any]:
+    """Autocast on a device that has the instructions for it. Its cache would outlive an optimiser's step here."""
+    native = (
+        torch.cpu._is_avx512_bf16_supported()
+        if device.type == "cpu"
+        else device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    )
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if native else nullcontext()

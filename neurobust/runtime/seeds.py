@@ -1,9 +1,11 @@
 """Seeds the random generators for a block, and leaves them as they were."""
 
+import pickle
 import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,3 +33,13 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def generator_states(device: torch.device) -> tuple[Any, ...]:
+    """Those of torch, NumPy and Python, in a form that can be compared."""
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return (
+        [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_device)],
+        pickle.dumps(np.random.get_state()),
+        random.getstate(),
+    )

@@ -11,6 +11,7 @@ from neurobust.threats.norm import Norm, per_image
 @dataclass(frozen=True)
 class L2(Norm):
     usual_eps = 0.5
+    annealing_heat = 4.5  # an attack spends the budget on a few pixels, and a random change spreads it over all
 
     def size(self, changes: Tensor) -> Tensor:
         return changes.flatten(1).norm(dim=1)

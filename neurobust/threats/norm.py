@@ -16,9 +16,11 @@ class Norm(ABC):
 
     Attributes:
         usual_eps: The default budget.
+        annealing_heat: An annealed backward pass starts at this many times the effect of a random change.
     """
 
     usual_eps: ClassVar[float]
+    annealing_heat: ClassVar[float] = 1.0
 
     @property
     def name(self) -> str:

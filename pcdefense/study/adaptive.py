@@ -3,8 +3,8 @@
 from typing import Any
 
 from neurobust.evaluation import statistics
+from neurobust.evaluation.audit import Audit
 from neurobust.evaluation.probe import run_probe
-from neurobust.evaluation.suites import white_box
 from neurobust.evaluation.worst_case import WorstCase
 from neurobust.inspection.context import Context
 
@@ -14,8 +14,7 @@ _DRAWS = 20
 def adaptive_accuracy(context: Context, effort: float) -> dict[str, Any]:
     """Each image's worst case over the audit's white-box stages. The whole audit can only find less."""
     state, probe = WorstCase(context, _DRAWS), run_probe(context)
-    for stage in white_box(state, probe, effort):
-        state.try_attack(stage)
+    Audit(state, probe, effort).white_box()
     return {
         "threat": str(context.threat),
         "accuracy": statistics.estimate(state.correct),

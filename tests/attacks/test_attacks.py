@@ -253,3 +253,17 @@ def test_the_seed_changes_the_draws():
 )
 def test_budgets_are_read_as_people_write_them(norm, eps, text):
     assert str(Threat.parse(norm, eps)) == text
+
+
+@needs_torchattacks
+def test_torchattacks_get_a_step_and_classes_that_fit_and_must_match_the_norm():
+    model = Linear(3)
+    images, labels = model.problem(20)
+    change = TorchAttack("BIM", {"steps": 4})(model, images, labels, eps=0.2) - images
+    assert change.abs().max() == pytest.approx(0.2, abs=1e-6)
+    assert (TorchAttack("Square").access, TorchAttack("APGDT").access) == ("black-box", "white-box")
+    first, second = (TorchAttack("Square", {"n_queries": 2})(model, images, labels, eps=0.3, seed=n) for n in (0, 1))
+    assert not torch.equal(first, second)
+    for name, norm in (("PGDL2", "linf"), ("PGD", "l2"), ("OnePixel", "linf")):
+        with pytest.raises(InputError, match="attacks in L"):
+            evaluate(model, images, labels, {"it": TorchAttack(name)}, norm)

@@ -146,7 +146,7 @@ def test_branch_search_reaches_each_wrong_branch_that_is_within_reach(norm, eps,
 def test_the_audit_runs_a_discrete_attack_and_any_other_suite_warns_that_it_has_not(model, stage):
     model, images = model(), torch.rand(6, 1, 6, 6)
     problem = model, images, model(images).argmax(1)
-    audited, plain = (evaluate(*problem, suite, "l2", 0.3, effort=0.01) for suite in ("audit", "pgd"))
+    audited, plain = (evaluate(*problem, suite, "l2", 0.01, effort=0.01) for suite in ("audit", "pgd"))
     assert stage in [row["name"] for row in audited.record["attacks"]]
     assert any("hard step or choice" in warning for warning in plain.warnings)
     assert not any("hard step or choice" in warning for warning in audited.warnings)

@@ -38,6 +38,7 @@ def test_pretraining_costs_what_its_real_step_does(method):
 
 def test_adversarial_training_pays_for_each_step_of_its_attack():
     model, images = Classifier(FCnet(), adversary=Adversary(steps=3)), torch.rand(1, 1, 28, 28)
+    model.adversary(model.network, images, torch.tensor([0]))  # the first batch also studies the network
     real = counted(lambda: model(model.adversary(model.network, images, torch.tensor([0]))).sum().backward())
     assert model.training_flops((1, 28, 28)) == real
 

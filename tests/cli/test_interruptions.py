@@ -36,9 +36,10 @@ class Stalling(Attack):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
 def test_sigterm_ends_an_attack_at_once_and_the_same_command_goes_on(cli, data_root, monkeypatch):
-    Path("own.yaml").write_text(f"robustness: {{batch_size: 2, attacks: {{a: {{class_path: {__name__}.Stalling}}}}}}")
+    Path("own.yaml").write_text(f"robustness: {{attacks: {{a: {{class_path: {__name__}.Stalling}}}}}}")
     words = ["validate", "--ckpt_path", "cnn-mnist", "--data.root", data_root, "-c", "own.yaml"]
     handler, start = signal.getsignal(signal.SIGTERM), time.monotonic()
+    monkeypatch.setattr("neurobust.inspection.context.usual_batch_size", lambda *_: 2)
     monkeypatch.setattr(Stalling, "batches", [])
     monkeypatch.setattr(Stalling, "stall_at", 3)
     with pytest.raises(SystemExit, match="143"):

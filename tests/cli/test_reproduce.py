@@ -11,7 +11,7 @@ from neurobust import InputError, Report
 from neurobust.cli import main, steps
 from neurobust.configs import presets
 from neurobust.data.published import CORRUPTIONS
-from neurobust.evaluation.protocols import PROTOCOLS
+from neurobust.evaluation.suites import PROTOCOLS
 from opl.paper import TABLES
 
 

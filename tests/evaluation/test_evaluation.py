@@ -59,7 +59,7 @@ def test_noisy_gradients_fool_pgd_with_a_warning_and_do_not_fool_the_audit(cnn, 
     assert weak.robust_accuracy > 0.6
     assert "mostly noise" in weak.warnings[0] and "run the audit" in weak.warnings[0]
     assert strong.robust_accuracy < 0.15
-    assert any("Distilled surrogate leaves" in warning for warning in strong.warnings)
+    assert any('"Distilled surrogate" did most' in warning for warning in strong.warnings)
 
 
 def test_a_gradient_that_mispredicts_is_reported(cnn, digits):
@@ -89,7 +89,7 @@ def test_a_model_that_survives_any_budget_is_reported():
 def test_the_audit_uses_the_objective_that_a_model_offers():
     class Sealed(Linear):
         def forward(self, images):
-            return nn.functional.one_hot(super().forward(images).argmax(1), 2).float()
+            return torch.eye(2)[super().forward(images).argmax(1).tolist()]
 
         def adaptive_objectives(self):
             return {"scores": super().forward}
@@ -97,7 +97,7 @@ def test_the_audit_uses_the_objective_that_a_model_offers():
     model = Sealed()
     images, labels = model.problem(50)
     row = evaluate(model, images, labels, eps=0.02, effort=0.2).record["attacks"][0]
-    assert row["name"] == "Adaptive: scores"
+    assert row["name"] == "PGD: scores, annealing"
     assert row["accuracy"]["value"] == pytest.approx(
         (model.best_margin(images, labels, "linf", 0.02) < 0).sum().item() / 50
     )
@@ -245,10 +245,10 @@ def watched_run(folder, limit=99, stop=None, change=lambda model: None, **settin
     Watched.batches, Watched.limit, Watched.stop = 0, limit, stop
     torch.manual_seed(0)
     model = Linear(noise=0.05)
-    images, labels = model.problem(40)
+    images, labels = model.problem(512)
     change(model)
     attacks = {"distilled": Distilled(64, 2, width=2), "watched": Watched()}
-    return evaluate(model, images, labels, attacks, **{"eps": 0.01, **settings}, batch_size=10, resume_dir=folder)
+    return evaluate(model, images, labels, attacks, **{"eps": 0.01, **settings}, resume_dir=folder)
 
 
 def without_times(report: Report):
@@ -264,11 +264,21 @@ def test_a_killed_run_goes_on_to_the_result_of_an_unbroken_one(tmp_path):
     assert killed.returncode == -9
     resumed = watched_run(tmp_path)
     assert Watched.batches == 2
+    resumed.save(tmp_path / "report")
     unbroken = watched_run(tmp_path)
     assert Watched.batches == 4
     assert torch.equal(resumed.adversarial, unbroken.adversarial)
     assert without_times(resumed) == without_times(unbroken)
-    assert not list(tmp_path.iterdir())
+    assert len(list(tmp_path.iterdir())) == 2
+    unbroken.save(tmp_path / "report")
+    assert [path.name for path in tmp_path.iterdir()] == ["report"]
+
+
+def test_a_smaller_batch_size_keeps_finished_work(tmp_path):
+    with pytest.raises(SystemExit):
+        watched_run(tmp_path, 2, sys.exit)
+    watched_run(tmp_path, batch_size=64)
+    assert Watched.batches == 2
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_users_purifier_gives_its_hints_and_its_classifiers_see_the_cleaned_im
     hints = Target.of(Around(lambda x, net: net(x / 2), net=PCnetPurifier(classifier, Inverting())), IMAGES, 8).hints
     assert_close(hints.objectives["corner"](IMAGES), IMAGES[:, 0, 0, :3] / 2)
     assert_close(hints.objectives["scores"](IMAGES), classifier.scores(1 - IMAGES / 2))
-    assert_close(hints.objectives["around the purifier"](IMAGES), classifier(IMAGES / 2))
+    assert_close(hints.objectives["around the purifier"](IMAGES).exp(), classifier(IMAGES / 2))
 
 
 def test_a_hint_of_the_wrong_shape_is_refused():

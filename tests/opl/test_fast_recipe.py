@@ -83,7 +83,7 @@ def test_the_bundled_opl_model_falls_further_to_the_cut_gradient_than_to_the_exa
     assert cut < exact - 0.25
 
 
-def test_the_audit_joins_bpda_to_the_cut_gradient_where_preprocessing_hides_it():
+def test_the_audit_rejoins_the_graph_for_the_cut_gradient_where_preprocessing_hides_it():
     class Detach(nn.Module):
         def forward(self, images):
             return images.detach()
@@ -91,8 +91,8 @@ def test_the_audit_joins_bpda_to_the_cut_gradient_where_preprocessing_hides_it()
     model, images = nn.Sequential(Detach(), neurobust.load("opl-cifar10")), blurs(4)
     labels = sum(model(images) for _ in range(8)).argmax(1)
     rows = neurobust.evaluate(model, images, labels, effort=0.002, draws=4).record["attacks"]
-    left = {row["name"]: row["accuracy"]["value"] for row in rows}
-    assert left["BPDA: last step"] < 0.2 < left["Adaptive: last step"]
+    assert rows[0]["name"].startswith("PGD: last") and "the graph rejoined" in rows[0]["name"]
+    assert rows[0]["accuracy"]["value"] < 0.2
 
 
 @pytest.mark.parametrize("kept", [1, 2, 5])

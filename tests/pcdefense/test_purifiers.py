@@ -93,8 +93,7 @@ def test_a_mixtures_own_attacks_find_what_its_gradient_hides(mixture, cnn, digit
 def test_the_audit_attacks_each_hard_part_of_stacked_purifiers(mixture, cnn, digits):
     model = PCnetPurifier(PCnetPurifier(cnn, mixture), Threshold())
     names = {row["name"] for row in evaluate(model, *digits.test[:3], eps=0.01, effort=0.002).record["attacks"]}
-    inner = "the energies, of the classifier"
-    assert {"Branch search", "Pixel flips", f"Pixel flips: {inner}", f"Adaptive: {inner}"} <= names
+    assert {"Branch search", "Pixel flips", "Pixel flips: the energies"} <= names
 
 
 @pytest.mark.parametrize("concavity", [0, 0.4])

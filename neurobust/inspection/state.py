@@ -1,0 +1,111 @@
+"""Everything that a model could remember from one call to the next."""
+
+import inspect
+import random
+import sys
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "lightning", "neurobust", "numpy", "transformers"} - {
+    "__main__",
+    "types",
+}
+_LONGEST = 10_000  # a longer list is data, and its items are not followed
+
+
+class Override(partial[Any]):
+    """A method that the evaluator has put on a module for a while. Like a hook, it is no part of the model's state."""
+
+
+class Snapshot:
+    """The tensors and containers that can be reached from a model, through modules, optimisers and closures.
+
+    Attributes:
+        weights: Its parameters.
+        has_generator: Whether it holds a random generator of its own.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[Tensor, Tensor]] = []
+        self.has_generator = False
+        waiting, met = [model], {}
+        while waiting:
+            if id(part := waiting.pop()) not in met:
+                met[id(part)] = part
+                waiting += self._record(part)
+        self.weights = [tensor for tensor, _ in self._tensors if isinstance(tensor, nn.Parameter)]
+        self._training = [(weight, weight.requires_grad, weight.grad) for weight in self.weights]
+
+    def _record(self, part: Any) -> list[Any]:
+        """Keeps a copy of one object's own state, and returns the objects that it holds."""
+        if isinstance(part, Tensor):
+            if part.layout == torch.strided and not (part.is_inference() or part.is_quantized or part.is_meta):
+                self._tensors.append((part, part.detach().clone()))
+        elif isinstance(part, _GENERATORS):
+            self.has_generator = True
+        elif isinstance(part, dict | list | deque | set):
+            self._containers.append((part, dict(part) if isinstance(part, dict) else list(part)))
+            held = [item for key, item in part.items() if "_hooks" not in str(key)] if isinstance(part, dict) else part
+            return list(held) if len(part) <= _LONGEST else []
+        elif isinstance(part, tuple):
+            return list(part)
+        elif isinstance(part, torch.jit.ScriptModule):
+            return [*part.parameters(), *part.buffers()]
+        elif isinstance(part, nn.Module | torch.optim.Optimizer):
+            return [vars(part)]
+        elif isinstance(part, partial):
+            return [part.func, part.args, *part.keywords.values()]
+        elif inspect.ismethod(part):
+            return [part.__self__]
+        elif inspect.isfunction(part):
+            with suppress(ValueError):  # a variable of its closure has no value yet
+                seen = inspect.getclosurevars(part)
+                return [
+                    each for each in (*seen.nonlocals.values(), *seen.globals.values()) if isinstance(each, nn.Module)
+                ]
+        elif hasattr(part, "__dict__") and type(part).__module__.partition(".")[0] not in _LIBRARIES:
+            return [] if inspect.isclass(part) else [vars(part)]
+        return []
+
+    def restore_values(self) -> bool:
+        """Undoes what calls have changed, and says whether there was anything."""
+        changed = False
+        for container, content in self._containers:
+            now, then = _items(container), _items(content)
+            if len(now) != len(then) or any(a is not b for a, b in zip(now, then, strict=True)):
+                ours = (
+                    {k: v for k, v in container.items() if isinstance(v, Override)}
+                    if isinstance(container, dict)
+                    else {}
+                )
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(
+                    content | ours if ours else content
+                )
+                changed = True
+        for tensor, value in self._tensors:
+            if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+                tensor.data, changed = value.clone(), True
+            elif not torch.equal(tensor, value) and not value.isnan().any():
+                tensor.data.copy_(value)
+                changed = True
+        return changed
+
+    def restore(self) -> None:
+        """The values, and also each weight's gradient and whether it is trained."""
+        self.restore_values()
+        for weight, trained, gradient in self._training:
+            weight.requires_grad_(trained).grad = gradient
+
+
+def _items(container: Any) -> list[Any]:
+    items = container.values() if isinstance(container, dict) else container
+    return [item for item in items if not isinstance(item, Override)]
