@@ -15,7 +15,7 @@ from neurobust.evaluation.probe import Probe, discrete_attacks, run_probe
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.inspection.repairs import Repair
 
-_ON_SURROGATE = PGD(12, draws=4, targets=3, momentum=0.25)
+_ON_SURROGATE = PGD(14, draws=4, targets=3, momentum=0.25)
 _RACE_IMAGES = 16
 _SAMPLE = 24  # the images on which a stage must earn its budget
 # The rounds of the targeted search: steps, the largest gap aimed at, the least share of the images, heat, and restarts.
@@ -95,7 +95,7 @@ class Audit:
         if not len(self.state.unbroken()):
             return True
         best, *others = self._winners()
-        for repair in list(others):
+        for repair in list(others) if not least or self._gained(best) else ():
             before, count = self.state.margins.mean(1), len(self.state.outcomes)
             self._while_it_yields(_name("PGD", repair), Repaired(repair, self._scaled(20)))
             after = self.state.outcomes[-1].margins if len(self.state.outcomes) > count else before
@@ -110,11 +110,13 @@ class Audit:
             self._while_it_yields(name, replace(attack, steps=self._scaled(attack.steps)))
         state, costly, left = self.state, self.target.trace.costly, self.state.unbroken()
         graded = (state.leads.amax(1) > state.clean_leads.amax(1))[left].float().mean() > 0.5  # unlike a count of votes
+        if least and not self._gained(best):
+            return trusted
         if self.target.habits.batch_dependent and not costly:
             self._together(replace(best, annealed=True))
         elif costly or not graded:
             self._lengthen(best)
-        elif not least or self._gained(best):
+        else:
             self._narrow([best, *(each for each in others[:1] if each.rules or each.hint)])
         return trusted
 
@@ -228,13 +230,11 @@ class Audit:
         """The surrogate starts small, and doubles its queries while that takes more images."""
         if self.state.right.sum() * self.effort < 1 + 0.02 * len(self.state.images):  # too little is left to pay for it
             return
-        most = min(max(40 * len(self.state.unbroken()), 16_000), 400_000) * self.effort
-        queries = self._scaled(4000, 500)
-        while self._while_it_yields(
-            "Distilled surrogate", Distilled(queries, 1, 7, pgd=_ON_SURROGATE), 2 * _SAMPLE, likely_better=True
-        ):
-            if (queries := 2 * queries) > most:
-                break
+        most = min(max(100 * len(self.state.unbroken()), 16_000), 400_000) * self.effort
+        queries, gain = self._scaled(4000, 500), math.inf
+        while queries <= max(most, 500) and gain >= max(1, 0.015 * len(self.state.images) / self.effort):
+            attack = Distilled(queries, 1, 7, pgd=_ON_SURROGATE)  # once it is trained, every image is cheap to try
+            queries, gain = 2 * queries, self._while_it_yields("Distilled surrogate", attack, None, likely_better=True)
 
     def _while_it_yields(
         self,

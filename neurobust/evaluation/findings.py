@@ -23,9 +23,9 @@ def findings_for(state: WorstCase, probe: Probe, laps: Sequence[Lap], audited: b
         return findings
     trust, own = _AUDITED if audited else _NOT_AUDITED, next((lap for lap in laps if lap.repair == Repair()), None)
     better = helpful(laps)
-    # A poor gradient hides nothing if following it broke every image.
-    needed_help = bool(better or len(state.unbroken())) or probe.missing
-    symptoms = list(_symptoms(probe)) if needed_help else []
+    # A deep network's gradient may mispredict, but it hides nothing if following it broke every image.
+    blind = any(each.gains.any() for each in state.outcomes if each.stage.attack.access != "white-box")
+    symptoms = [] if probe.misleading and not (better or blind or len(state.unbroken())) else list(_symptoms(probe))
     causes = list(_causes(state, probe, better, bool(symptoms)))
     for rule, site, others in causes:
         lap = next((lap for lap in better if lap.repair.has(rule)), better[0] if better else None)

@@ -59,7 +59,7 @@ def test_noisy_gradients_fool_pgd_with_a_warning_and_do_not_fool_the_audit(cnn, 
     assert weak.robust_accuracy > 0.6
     assert "mostly noise" in weak.warnings[0] and "run the audit" in weak.warnings[0]
     assert strong.robust_accuracy < 0.15
-    assert any('"Distilled surrogate" did most' in warning for warning in strong.warnings)
+    assert "mostly noise" in strong.warnings[0] and strong.findings[0].bypassed
 
 
 def test_a_gradient_that_mispredicts_is_reported(cnn, digits):
@@ -315,3 +315,9 @@ def test_accuracy_under_noise_is_the_normal_tail_and_leaves_the_headline_alone()
         expected = torch.special.ndtr(distances / deviation).mean().item()
         assert (point["at"], point["accuracy"]["value"]) == (deviation, pytest.approx(expected, abs=0.012))
     assert report.robust_accuracy is None
+
+
+def test_the_surrogate_breaks_a_model_that_no_trace_can_see_into(cnn, digits):
+    hidden = torch.jit.trace(Chaotic(cnn), digits.test[:2][0], check_trace=False)
+    report = evaluate(hidden, *digits.test[:40], eps=0.25, unlabelled=digits.train.images, effort=0.2)
+    assert report.robust_accuracy < 0.15 and '"Distilled surrogate" did most' in report.warnings[0]
