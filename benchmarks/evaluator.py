@@ -30,7 +30,7 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[str, Callable[[], Row]]]
 RECORDS = Path(__file__).parents[1] / "results" / "audit"
 IN_L2 = {"cnn-a-mnist": 1.5, "cnn-a-cifar10": 0.5}
-PUBLISHED_IMAGES = {"binary-mnist": 100, "abs-mnist": 32, "soap-cifar10": 32}
+PUBLISHED_IMAGES = {"binary-mnist": 100, "soap-cifar10": 40, "abs-mnist": 20}
 
 
 def timed(run: Callable[[], _T]) -> tuple[_T, float]:

@@ -72,6 +72,6 @@ class _Studied:
         self.model, self.batches = model, self.batches + 1 if model is self.model else 1
         if self.guide is None or math.log(self.batches, 4) % 1 == 0:
             with seeded(self.batches, images.device):
-                target = Target.of(model, images, len(images), lasting=True)
+                target = Target.of(model, images, len(images), labels.cpu(), lasting=True)
                 self.guide = best_gradient(target, images, labels, threat).applied(target)
         return replace(self.guide, batch_size=len(images))

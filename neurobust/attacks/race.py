@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neurobust.attacks import losses
+from neurobust.attacks import ascent, losses
 from neurobust.attacks.repaired import Repaired
 from neurobust.inspection.repairs import Repair, candidates
-from neurobust.inspection.target import Target
+from neurobust.inspection.target import Loss, Target
 from neurobust.runtime.seeds import seeded
 from neurobust.threats import Threat
 
@@ -38,12 +38,10 @@ class Lap(NamedTuple):
 def _usable(repairs: Iterable[Repair], target: Target, images: Tensor, labels: Tensor) -> list[Repair]:
     """Those that run, leave the logits as they are, and give a gradient that no earlier one gives."""
     usable, gradients = [], list[Tensor]()
-    with seeded(0, images.device):
-        own_logits, own = target.gradient(images, losses.untargeted(labels))
+    own_logits, own = _seeded_gradient(target, images, losses.untargeted(labels))
     for repair in dict.fromkeys(repairs):
         try:
-            with seeded(0, images.device):
-                logits, gradient = repair.applied(target).gradient(images, losses.untargeted(labels))
+            logits, gradient = _seeded_gradient(repair.applied(target), images, losses.untargeted(labels))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a repair is a guess about someone else's code
@@ -55,6 +53,30 @@ def _usable(repairs: Iterable[Repair], target: Target, images: Tensor, labels: T
             usable.append(repair)
             gradients.append(gradient)
     return usable
+
+
+def anneals(target: Target, images: Tensor, labels: Tensor, threat: Threat) -> bool:
+    """Whether the annealed backward pass runs in this model and, all but cold, is the model's own."""
+    loss, points = losses.untargeted(labels), threat.random_start(images)
+    try:
+        guide = Repair(annealed=True).guide(target, images, threat, heat=1e-4)
+        ascent.anneal(guide, 0, 1)
+        own, annealed = (
+            _seeded_gradient(each, points, loss)[1].nan_to_num(0, 0, 0).flatten() for each in (target, guide)
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    comparable = own.any() and not (target.habits.ignores_seeds or any(candidates(target)))
+    return not comparable or bool(
+        torch.cosine_similarity(own / own.abs().max(), annealed / own.abs().max(), dim=0) > 0.8
+    )
+
+
+def _seeded_gradient(target: Target, images: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
+    with seeded(0, images.device):
+        return target.gradient(images, loss)
 
 
 def _lap(
@@ -76,7 +98,8 @@ def race(
     target: Target, images: Tensor, labels: Tensor, threat: Threat, masked: bool = False, anneal: bool = True
 ) -> list[Lap]:
     """The final laps, the best first, among them that of the model's own gradient. None if nothing rivals that."""
-    target, own, costly = replace(target, company=None), Repair(), target.trace.costly
+    own, costly = Repair(), target.trace.costly
+    target = replace(target, company=None) if costly else target
     points = threat.scaled(0.5).random_start(images[:2])
     if not (repairs := _usable(candidates(target, masked), target, points, labels[:2])):
         return []

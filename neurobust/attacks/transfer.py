@@ -40,14 +40,17 @@ class Transfer(Attack):
     def prepare(self, context: Context) -> Attack:
         source = self.source if isinstance(self.source, nn.Module) else checkpoints.load(self.source)
         sample = context.take(torch.arange(len(context.labels))[context.focus][:16])
-        with lent(source, sample[0], context.target.batch_size) as guide, seeded(context.work.seed, sample[0].device):
+        with (
+            lent(source, sample[0], context.target.batch_size, sample[1].cpu()) as guide,
+            seeded(context.work.seed, sample[0].device),
+        ):
             if guide.num_classes != (classes := context.target.num_classes):
                 raise InputError(f"The source has {guide.num_classes} classes, and the model {classes}.")
             return _Prepared(source, self.pgd, best_gradient(guide, *sample, context.threat))
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         assert isinstance(self.source, nn.Module)
-        with lent(self.source, images, target.batch_size) as source:
+        with lent(self.source, images, target.batch_size, labels.cpu()) as source:
             return self.pgd.search(self._guide(source), target, images, labels, threat)
 
     def _guide(self, source: Target) -> Target:

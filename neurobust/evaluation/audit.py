@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import PGD, Attack, Distilled, Square
-from neurobust.attacks.race import Lap, race
+from neurobust.attacks.race import Lap, anneals, race
 from neurobust.attacks.repaired import Repaired
 from neurobust.attacks.together import Together
 from neurobust.evaluation.probe import Probe, discrete_attacks, run_probe
@@ -33,6 +33,7 @@ class Audit:
     def __init__(self, state: WorstCase, probe: Probe, effort: float) -> None:
         self.state, self.probe, self.effort, self.target = state, probe, effort, state.context.target
         self.laps: list[Lap] = []
+        self._anneals = False
 
     def quick(self) -> None:
         """The race, and one run with its winner."""
@@ -66,23 +67,27 @@ class Audit:
         left = left[self.state.right[left] >= 0.5]
         if not len(left) or not context.threat.eps:
             return
+        left = left[torch.isin(left, context.company_of(left))]
         sample = context.take(left[torch.linspace(0, len(left) - 1, min(_RACE_IMAGES, len(left))).long()])
-        masked = not self.probe.informative
+        target, masked = context.target_for(left), not self.probe.informative
 
-        def run() -> list[tuple[Any, ...]]:
-            return [(lap.repair.as_data(), *lap[1:]) for lap in race(self.target, *sample, context.threat, masked)]
+        def run() -> tuple[bool, list[tuple[Any, ...]]]:
+            sound = target.trace.costly or anneals(target, sample[0][:4], sample[1][:4], context.threat)
+            laps = race(target, *sample, context.threat, masked, sound)
+            return sound, [(lap.repair.as_data(), *lap[1:]) for lap in laps]
 
-        self.laps = [Lap(Repair.from_data(repair), *figures) for repair, *figures in context.work.once("race", run)]
+        self._anneals, laps = context.work.once("race", run)
+        self.laps = [Lap(Repair.from_data(repair), *figures) for repair, *figures in laps]
 
     def _winners(self) -> list[Repair]:
         """The best repair, and those that are not far behind."""
         if not self.laps:
-            return [Repair(annealed=True)]
+            return [Repair(annealed=self._anneals)]
         winners = [lap.repair for lap in self.laps if lap.progress >= 0.6 * self.laps[0].progress] or [
             self.laps[0].repair
         ]
         kinds = {replace(each, annealed=False): each for each in reversed(winners)}  # each at its better setting
-        return sorted(kinds.values(), key=winners.index)[: 2 if self.target.trace.costly else 4]
+        return sorted(kinds.values(), key=winners.index)[: 1 if self.target.trace.costly else 4]
 
     def _first_run(self, least: bool = False) -> None:
         repair = self._winners()[0]
@@ -113,7 +118,7 @@ class Audit:
         if least and not self._gained(best):
             return trusted
         if self.target.habits.batch_dependent and not costly:
-            self._together(replace(best, annealed=True))
+            self._together(replace(best, annealed=self._anneals))
         elif costly or not graded:
             self._lengthen(best)
         else:

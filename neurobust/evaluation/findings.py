@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
+import torch
+
 from neurobust.attacks.race import Lap, helpful
 from neurobust.evaluation import checks, statistics
 from neurobust.evaluation.probe import PROBE_DRAWS, Probe
@@ -109,10 +111,12 @@ def _of_use(state: WorstCase) -> Iterator[Finding]:
             "the model does its own normalisation of images in [0, 1].",
         )
     if target.habits.batch_dependent:
+        count = len(state.context.batches(torch.arange(len(labels))))
         yield Finding(
             kind="batch",
             seen="The answer for an image depends on the other images in its batch. Each was therefore attacked and "
-            f"scored in one fixed batch of up to {target.batch_size} consecutive images, all of them attacked.",
+            f"scored in one fixed batch, all of it attacked. The images were cut in order into batches of nearly "
+            f"equal size, {count} in all.",
             advice="State the batch size with the figure. If this is not meant, look for BatchNorm in train mode.",
         )
     if target.habits.remembers:

@@ -1,6 +1,6 @@
 """A quick look at whether a model's gradient can be trusted, and at what it may hide."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -82,8 +82,11 @@ def measure(target: Target, images: Tensor, labels: Tensor, threat: Threat) -> d
 def run_probe(context: Context, name: str = "probe", target: Target | None = None) -> Probe:
     """Probes the context's model, or a stand-in for it, on the first few images."""
     count = 4 if context.target.trace.costly else 12 if context.target.random else 32
-    sample = context.take(torch.arange(min(len(context.labels), count)))
-    return Probe(**context.work.once(name, lambda: measure(target or context.target, *sample, context.threat)))
+    indices = context.company_of(torch.arange(1))[:count]
+    target = replace(
+        target or context.target, company=None if context.target.trace.costly else context.target_for(indices).company
+    )
+    return Probe(**context.work.once(name, lambda: measure(target, *context.take(indices), context.threat)))
 
 
 def discrete_attacks(context: Context) -> dict[str, BranchSearch | PixelFlips]:

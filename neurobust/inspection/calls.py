@@ -57,8 +57,9 @@ def _values_read(name: str) -> int | None:
 
 
 def in_custom_function() -> bool:
-    """Whether the forward pass of an `autograd.Function` is running. It brings its own backward pass."""
-    return not torch._C._is_fwd_grad_enabled()
+    """Whether an `autograd.Function` or a `torch.func` transform is running. It brings its own backward pass."""
+    custom = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return custom or torch._C._functorch.peek_interpreter_stack() is not None
 
 
 @dataclass(slots=True)

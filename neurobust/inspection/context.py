@@ -11,7 +11,8 @@ from torch import Tensor
 
 from neurobust.data.images import check_limits
 from neurobust.errors import InputError
-from neurobust.inspection.frozen import Model, as_module, frozen_eval
+from neurobust.inspection.frozen import Function, Model, as_module, frozen_eval
+from neurobust.inspection.state import Snapshot
 from neurobust.inspection.target import Target
 from neurobust.runtime.devices import attack_modes, device_of
 from neurobust.runtime.jobs import Work
@@ -60,7 +61,9 @@ class Context:
         return indices * -(-len(self.labels) // self.target.batch_size) // len(self.labels)
 
     def company_of(self, batch: Tensor) -> Tensor:
-        """The indices of all the images that these must be seen with."""
+        """The indices of all the images that these must be seen with: everyone, if answers do not depend on it."""
+        if not self.target.habits.batch_dependent:
+            return torch.arange(len(self.labels))
         return torch.where(self._companies(torch.arange(len(self.labels))) == self._companies(batch[0]))[0]
 
     def target_for(self, batch: Tensor) -> Target:
@@ -107,21 +110,23 @@ def checked_images(images: Any, name: str = "images", allow_uint8: bool = False)
     return images.float().contiguous()
 
 
-def checked_labels(labels: Any, count: int, num_classes: int) -> Tensor:
+def checked_labels(labels: Any, count: int) -> Tensor:
     """One int64 class an image on the CPU, or an error that says what is wrong with them."""
     labels = _as_tensor(labels, "labels")
-    if labels.shape == (count, num_classes) and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all():
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.long().argmax(1)
-    labels = labels[:, 0] if labels.shape == (count, 1) else labels
     if labels.shape != (count,) or (labels != labels.long()).any():
         raise InputError(f"labels must be {count} whole numbers, not {labels.dtype} of shape {tuple(labels.shape)}.")
-    labels = labels.to(torch.int64, copy=True)
-    if labels.min() < 0 or labels.max() >= num_classes:
-        from_one = " Labels count from 0, not 1." if (labels.min() > 0) & (labels.max() == num_classes) else ""
-        raise InputError(
-            f"labels run from {labels.min()} to {labels.max()}, but the model has {num_classes} classes.{from_one}"
-        )
-    return labels
+    return labels.to(torch.int64, copy=True)
+
+
+def _check_range(labels: Tensor, num_classes: int) -> None:
+    low, high = labels.aminmax()
+    if low < 0 or high >= num_classes:
+        advice = " Labels count from 0, not 1." if low > 0 and high == num_classes else ""
+        raise InputError(f"labels run from {low} to {high}, but the model has {num_classes} classes.{advice}")
 
 
 def usual_batch_size(images: Tensor, device: torch.device) -> int:
@@ -130,10 +135,10 @@ def usual_batch_size(images: Tensor, device: torch.device) -> int:
 
 
 @contextmanager
-def lent(model: Model, images: Tensor, batch_size: int) -> Iterator[Target]:
+def lent(model: Model, images: Tensor, batch_size: int, labels: Tensor | None = None) -> Iterator[Target]:
     """The model as a target on the images' device. Its weights are frozen, unless it runs backward passes itself."""
-    with frozen_eval(as_module(model), images[:2]) as (module, state):
-        target = Target.of(module, images, batch_size)
+    with frozen_eval(as_module(model), images[: min(2, batch_size)]) as (module, state):
+        target = Target.of(module, images, batch_size, labels)
         for weight in state.weights if not target.trace.backward_passes else ():
             weight.requires_grad_(False)
         yield target
@@ -152,15 +157,19 @@ def attacking(
     progress: bool = False,
 ) -> Iterator[Context]:
     """Refuses bad input, then lends the model for the block. Afterwards it and the generators are as they were."""
-    device = device_of(as_module(model), images.device if isinstance(images, Tensor) else torch.device("cpu"))
+    device = images.device if isinstance(images, Tensor) else torch.device("cpu")
+    if isinstance(model := as_module(model), Function):
+        device = next((weight.device for weight in Snapshot(model).weights), device)
+    device = device_of(model, device)
     with attack_modes(device), seeded(derive_seed(seed), device):
         clean = checked_images(images)
         pool = None if unlabelled is None else checked_images(unlabelled, "unlabelled images", allow_uint8=True)
         if pool is not None and pool.shape[1:] != clean.shape[1:]:
             raise InputError(f"unlabelled images have shape {tuple(pool.shape[1:])}, not {tuple(clean.shape[1:])}.")
         at_least(1, batch_size=batch_size)
-        with lent(model, clean[:16].to(device), batch_size or usual_batch_size(clean, device)) as target:
-            classes = checked_labels(labels, len(clean), target.num_classes)
+        classes = checked_labels(labels, len(clean))
+        with lent(model, clean[:16].to(device), batch_size or usual_batch_size(clean, device), classes) as target:
+            _check_range(classes, target.num_classes)
             yield Context(
                 target, threat, clean, classes, pool, Work(seed, device, target.passes, distributed, progress)
             )

@@ -1,5 +1,6 @@
 """Finds out, on a few images, how a model must be called and what its answers depend on."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,7 +53,7 @@ class Habits:
 
 
 def study(
-    model: nn.Module, sample: Tensor, passes: Counter[str], lasting: bool
+    model: nn.Module, sample: Tensor, labels: Tensor | None, batched: bool, passes: Counter[str], lasting: bool
 ) -> tuple[Logits, int, Hints, Trace, Habits]:
     """The model as a function to logits, their number, and all that was learned about it."""
     state, dtype, resets, optimises, counting = Snapshot(model), torch.float32, True, True, True
@@ -73,7 +74,7 @@ def study(
     failure = None
     for dtype in dict.fromkeys([torch.float32, *(w.dtype for w in state.weights if w.is_floating_point())]):  # noqa: B007
         try:
-            function, probabilities = as_logits(call, sample)
+            function, probabilities = as_logits(call, sample, labels)
             break
         except torch.OutOfMemoryError:
             raise
@@ -98,8 +99,11 @@ def study(
     if state.restore_values():
         at_seed(1 - sample)
         resets = remembers = ignores_seeds or not torch.equal(first, at_seed(sample))
-    dependent = not ignores_seeds and _depends_on_batch(at_seed, sample, first, random)
-    shared = random and (found.shared_draws or not found.random or len(sample) == 1)
+    dependent = batched and not ignores_seeds and _depends_on_batch(at_seed, sample, first, random)
+    shared = random and (found.shared_draws or not found.random or len(sample) < 3)
+    if random and not shared:  # a draw for each image grows with the batch
+        fewer = trace(model, function, sample[:-1].clone()).draw_sizes
+        shared = len(fewer) != len(found.draw_sizes) or any(map(operator.eq, fewer, found.draw_sizes))
     habits = Habits(probabilities, random, ignores_seeds, shared, remembers and not ignores_seeds, dependent)
     with seeded(0, sample.device):
         habits, hints = _with_backward(habits, function, sample, first), gather(model, function, sample, first)

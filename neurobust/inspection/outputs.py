@@ -16,21 +16,34 @@ _KEYS = ("logits", "logit", "out", "output", "scores", "probs", "probabilities")
 _BELOW_ALL = 20  # how far under the other logits a class that is masked by -inf is put
 
 
-def scores_in(output: Any, count: int) -> Tensor:
-    """(images, classes or 1), from a tensor, a tuple, a list, a dict or an object with `logits`."""
+def _entries(output: Any, count: int) -> list[Tensor]:
+    """All that may be the scores in a tensor, a tuple, a list, a dict or an object with `logits`."""
     output = getattr(output, "logits", output)
     if isinstance(output, Mapping):
         output = next((output[key] for key in _KEYS if key in output), list(output.values()))
-    if isinstance(output, tuple | list):
-        fitting = [each for each in output if isinstance(each, Tensor) and _fits(each, count)]
-        # The narrowest, since features are wider than logits; but not a loss or a confidence beside the logits.
-        output = min(fitting, key=lambda each: (each.numel() == count, each.numel()), default=output)
-    if not isinstance(output, Tensor) or not _fits(output, count):
+    parts = output if isinstance(output, tuple | list) else [output]
+    if not (fitting := [each for each in parts if isinstance(each, Tensor) and _fits(each, count)]):
         given = (
             f"{output.dtype} of shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
         )
         raise InputError(f"The model must give logits of shape (images, classes), not {given}.")
-    return output.reshape(count, -1).float()
+    return fitting
+
+
+def scores_in(output: Any, count: int, width: int | None = None) -> Tensor:
+    """(images, classes or 1): the first entry of that width, or else the first."""
+    entries = _entries(output, count)
+    return next((each for each in entries if each.numel() // count == width), entries[0]).reshape(count, -1).float()
+
+
+def _width_of_scores(output: Any, count: int, labels: Tensor | None) -> int:
+    """Logits may stand before or after features or a loss, so the labels decide. A tie goes to the first."""
+
+    def merit(entry: Tensor) -> tuple[bool, int]:
+        right = 0 if labels is None else int((entry.argmax(1).cpu() == labels[:count]).sum())
+        return entry.shape[1] > (1 if labels is None else max(int(labels.max()), 1)), right
+
+    return max((each.reshape(count, -1) for each in _entries(output, count)), key=merit).shape[1]
 
 
 def _fits(tensor: Tensor, count: int) -> bool:
@@ -51,11 +64,15 @@ class _LastSquash(TorchFunctionMode):
         return result
 
 
-def as_logits(call: Callable[[Tensor], Any], sample: Tensor) -> tuple[Callable[[Tensor], Tensor], bool]:
+def as_logits(
+    call: Callable[[Tensor], Any], sample: Tensor, labels: Tensor | None
+) -> tuple[Callable[[Tensor], Tensor], bool]:
     """The model as a function to logits, and whether it gives probabilities itself."""
 
+    width = _width_of_scores(call(sample), len(sample), labels)
+
     def plain(images: Tensor) -> Tensor:
-        return scores_in(call(images), len(images))
+        return scores_in(call(images), len(images), width)
 
     def squashed(images: Tensor) -> tuple[Tensor, Tensor | None]:
         with uncompiled(), _LastSquash() as last:
@@ -77,7 +94,9 @@ def as_logits(call: Callable[[Tensor], Any], sample: Tensor) -> tuple[Callable[[
         return logits + correction
 
     first, logits = squashed(sample)
-    if logits is not None or (first.shape[1] > 1 and _are_probabilities(first)):
+    if width == 1:  # a single logit would leave [0, 1] on some odd image
+        first = torch.cat([first, *(plain(odd) for odd in (1 - sample, sample.round(), 0 * sample, 0 * sample + 1))])
+    if logits is not None or _are_probabilities(_widened(first, 1 - first)):
         return unsquashed, True
     if first.shape[1] == 1:
         return lambda images: _widened(scores := plain(images), torch.zeros_like(scores)), False

@@ -90,9 +90,7 @@ class Repair:
         if self.hint == CLASSIFIER:
             classifier = target.model.get_submodule(target.trace.classifier or "")
             bare = replace(target.trace, backward_passes=0)
-            target = replace(
-                target, function=lambda x: scores_in(classifier(x.clone()), len(x)), trace=bare, company=None
-            )
+            target = replace(target, function=lambda x: scores_in(classifier(x.clone()), len(x)), trace=bare)
         elif self.hint == BPDA:
             target = straight_through(target)
         elif self.hint != LAST_LAYER:
@@ -137,7 +135,7 @@ class Repair:
 
         def run(points: Tensor) -> None:
             with seeded(seed, images.device):  # the same draws, so that only the budget shows
-                replace(guide, company=None)(points.requires_grad_())
+                guide(points.requires_grad_())
 
         annealing.calibrate(run, threat.random_start(sample), threat.random_start(sample))
         return guide

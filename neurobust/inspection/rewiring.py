@@ -89,6 +89,17 @@ class Rewiring(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, name_of(func), args, kwargs or {})
+        if torch.is_inference_mode_enabled():  # its tensors could not be given proxies
+            with torch.inference_mode(False), torch.no_grad():
+                return self._rewired(call)
+        if torch._C._autograd._top_saved_tensors_default_hooks(
+            False
+        ):  # checkpointing would recompute without the rules
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                return self._rewired(call)
+        return self._rewired(call)
+
+    def _rewired(self, call: Call) -> Any:
         if call.name in BACKWARD:
             return self._inner_gradient(call)
         if in_custom_function() or not (inputs := call.tensors):

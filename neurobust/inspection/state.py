@@ -4,7 +4,6 @@ import inspect
 import random
 import sys
 from collections import deque
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -66,12 +65,8 @@ class Snapshot:
         elif inspect.ismethod(part):
             return [part.__self__]
         elif inspect.isfunction(part):
-            with suppress(ValueError):  # a variable of its closure has no value yet
-                seen = inspect.getclosurevars(part)
-                return [
-                    each for each in (*seen.nonlocals.values(), *seen.globals.values()) if isinstance(each, nn.Module)
-                ]
-        elif hasattr(part, "__dict__") and type(part).__module__.partition(".")[0] not in _LIBRARIES:
+            return [] if _from_library(part) else _called_by(part)
+        elif hasattr(part, "__dict__") and not _from_library(type(part)):
             return [] if inspect.isclass(part) else [vars(part)]
         return []
 
@@ -104,6 +99,21 @@ class Snapshot:
         self.restore_values()
         for weight, trained, gradient in self._training:
             weight.requires_grad_(trained).grad = gradient
+
+
+def _from_library(part: Any) -> bool:
+    return str(part.__module__).partition(".")[0] in _LIBRARIES
+
+
+def _called_by(function: Any) -> list[Any]:
+    """The modules and functions that it names, also in a list or a dict. Its other variables are left alone."""
+    try:
+        seen = inspect.getclosurevars(function)
+    except ValueError:  # a variable of its closure has no value yet
+        return []
+    named = [*seen.nonlocals.values(), *seen.globals.values()]
+    held = [item for each in named if isinstance(each, list | tuple | dict) for item in _items(each)[:_LONGEST]]
+    return [each for each in (*named, *held) if isinstance(each, nn.Module) or inspect.isfunction(each)]
 
 
 def _items(container: Any) -> list[Any]:

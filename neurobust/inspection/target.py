@@ -49,14 +49,19 @@ class Target:
     _halvings: list[int] = field(default_factory=lambda: [0])  # of the batch, after running out of memory
 
     @classmethod
-    def of(cls, model: nn.Module, images: Tensor, batch_size: int, lasting: bool = False) -> "Target":
+    def of(
+        cls, model: nn.Module, images: Tensor, batch_size: int, labels: Tensor | None = None, lasting: bool = False
+    ) -> "Target":
         """Tries the model on a few images, to learn how it must be called and what it does.
 
         Args:
+            labels: Theirs, and perhaps more. They show which of several outputs is the logits.
             lasting: The model will be trained meanwhile, so its state is never put back to the present one.
         """
         passes = Counter[str]()
-        function, classes, hints, trace, habits = study(model, images[: min(batch_size, _SAMPLE)], passes, lasting)
+        function, classes, hints, trace, habits = study(
+            model, images[: min(batch_size, _SAMPLE)], labels, batch_size > 1, passes, lasting
+        )
         return cls(
             model, function, batch_size, classes, habits.random, passes, hints, trace, habits, habits.differentiable
         )
@@ -120,7 +125,7 @@ class Target:
         Draws of one image share a call only if the model draws for each image on its own.
         """
         indices = torch.arange(len(images), device=images.device)
-        apart = self.habits.shared_draws or self.company is not None
+        apart = self.habits.shared_draws or self.habits.batch_dependent
         results = []
         for left in [indices] * self.draws(draws) if apart else [indices.repeat(self.draws(draws))]:
             while len(left):
@@ -130,7 +135,7 @@ class Target:
                     left = left[size:]
                 except RuntimeError as error:
                     lacks_memory = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-                    if not lacks_memory or size == 1 or self.company is not None:
+                    if not lacks_memory or size == 1 or self.habits.batch_dependent:
                         raise
                     self._halvings[0] += 1
         return results

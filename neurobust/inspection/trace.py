@@ -57,7 +57,8 @@ class Trace:
         backward_passes: Those that the model runs itself.
         loops: For the first weight of each loop, by its id, how many turns of the loop follow each of its uses.
         random: Whether the model drew from a generator.
-        shared_draws: Whether any draw was not one for each image.
+        shared_draws: Whether it drew where the trace cannot see for which images: outside torch, or in a script.
+        draw_sizes: The numbers in each of torch's draws.
         classifier: The innermost submodule, if any, that maps images of the input's shape to logits by itself.
     """
 
@@ -69,6 +70,7 @@ class Trace:
     loops: dict[int, list[int]] = field(default_factory=dict)
     random: bool = False
     shared_draws: bool = False
+    draw_sizes: list[int] = field(default_factory=list)
     classifier: str | None = None
 
     @property
@@ -114,6 +116,8 @@ class _Tracing(TorchFunctionMode):
         before = generator_states(inputs[0].device)[0] if call.name in SOMETIMES_DRAWS else None
         result = call.run()
         outputs = list(tensors_in(call.input if call.in_place else result))
+        if self._outside and call.name in ("tensor", "as_tensor", "asarray") and not inputs and result.numel() > 4:
+            self.origins[result] = self._outside
         for each in outputs:
             self._made[each] = True
         if call.name in BACKWARD:
@@ -121,7 +125,7 @@ class _Tracing(TorchFunctionMode):
             self._note(Iterates, call.name, True)
         elif call.name in DRAWS and outputs and (before is None or before != generator_states(inputs[0].device)[0]):
             self._note(Quiet, call.name, True)
-            self.trace.shared_draws |= outputs[0].ndim == 0 or len(outputs[0]) % self._count > 0
+            self.trace.draw_sizes.append(outputs[0].numel())
         # A loop's state may start as pure noise, so its turns are counted whether or not it depends on the images yet.
         if (weight := None if in_custom_function() else Loop.weight_of(call)) is not None:
             turn = 1 + max((origin.passed.get(weight, 0) for origin in origins), default=0)
@@ -144,8 +148,7 @@ class _Tracing(TorchFunctionMode):
         if weight is not None:
             passed = passed | {weight: passed.get(weight, 0) + 1}
         if call.name in EXPORTS:
-            self._outside = _Origin(sites, passed)
-            self.met.update(dict.fromkeys(sites, True))
+            self._outside = _Origin(sites | (self._outside.sites if self._outside else sites), passed)
         for output in outputs:
             self.origins[output] = _Origin(sites, passed)
 
@@ -193,7 +196,7 @@ def trace(model: nn.Module, function: Callable[[Tensor], Tensor], images: Tensor
     reached = tracing.origins[logits].sites if logits in tracing.origins else tracing.met
     found.sites = [site for site, counts in tracing.met.items() if counts or site in reached]
     found.random = before != after or found.shows(Quiet)
-    found.shared_draws |= before[1:] != after[1:] or (found.random and not found.shows(Quiet))
+    found.shared_draws = before[1:] != after[1:] or (found.random and not found.shows(Quiet))
     inside = [path for path, seen in shapes.items() if seen == (images.shape, logits.shape)]
     found.classifier = max(inside, key=len, default=None)
     busy_until = -1

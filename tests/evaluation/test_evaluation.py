@@ -278,7 +278,7 @@ def test_a_smaller_batch_size_keeps_finished_work(tmp_path):
     with pytest.raises(SystemExit):
         watched_run(tmp_path, 2, sys.exit)
     watched_run(tmp_path, batch_size=64)
-    assert Watched.batches == 2
+    assert Watched.batches == 2 * 128 / 64
 
 
 @pytest.mark.parametrize(

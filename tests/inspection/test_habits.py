@@ -68,6 +68,7 @@ WRAPPERS = {
     "twice flipped": lambda net, x: net(x.flip(3).flip(3)),
     "detached": lambda net, x: net(x.detach()),
     "no_grad": torch.no_grad()(lambda net, x: net(x)),
+    "inference mode": lambda net, x: torch.inference_mode()(net)(x).clone(),
     "numpy": lambda net, x: net(torch.as_tensor(np.abs(x.numpy()))),
     "logits in numpy": lambda net, x: torch.from_numpy(net(x).detach().numpy().copy()),
     "rounded": lambda net, x: net((x * 2**16).round() / 2**16),
@@ -78,6 +79,7 @@ WRAPPERS = {
 }
 OUTERMOST = {
     "features first": lambda net, x: (x.flatten(1), net(x)),
+    "a narrow latent": lambda net, x: (net(x), x[:, 0, 0, :2]),
     "a list with a loss": lambda net, x: [x.sum(), net(x)],
     "a dict": lambda net, x: OrderedDict(hidden=x, out=net(x)),
     "an attribute": lambda net, x: Output(net(x)),
@@ -89,6 +91,7 @@ OUTERMOST = {
     "one-hot": lambda net, x: F.one_hot(net(x).argmax(1), 4).float(),
     "checkpointed": lambda net, x: checkpoint(net, x, use_reentrant=True),
     "optimising": nudged_by_sgd,
+    "torch.func": lambda net, x: net(x + 1e-9 * torch.func.grad(lambda x: net(x.relu()).square().sum())(x)),
 }
 
 
@@ -135,7 +138,9 @@ def test_no_stack_of_wrappers_raises_the_audit(toy, names, last):
     assert evaluate(net, images, labels, eps=EPS, effort=0.1).robust_accuracy == pytest.approx(exact, abs=0.02)
 
 
-@pytest.mark.parametrize("squash", [lambda z: z, torch.sigmoid, lambda z: z.squeeze(1).sigmoid()])
+@pytest.mark.parametrize(
+    "squash", [lambda z: z, torch.sigmoid, lambda z: z.squeeze(1).sigmoid(), lambda z: 1 / (1 + (-z / 9).exp())]
+)
 def test_one_score_means_two_classes(squash):
     net = Linear()
     model, (images, labels) = Wrapped(net, lambda net, x: squash(500 * net(x).diff(dim=1))), net.problem(40)
@@ -251,3 +256,46 @@ def test_the_audit_of_a_random_model_is_unbiased_never_rises_and_saves_draws():
     assert rows == sorted(rows, reverse=True) and rows[-1] == report.robust_accuracy
     broken = evaluate(net, images, labels, "quick", eps=0.3).record["cost"]["forward"]
     assert broken < evaluate(net, images, labels, {"it": PGD(1, 1)}, eps=0.3).record["cost"]["forward"]
+
+
+def test_checkpointing_does_not_change_the_annealed_attack(cnn, digits):
+    saving = Wrapped(cnn, lambda net, x: checkpoint(net, x, use_reentrant=False))
+    plain, checkpointed = (evaluate(model, *digits.test[:16], "quick", eps=0.1) for model in (cnn, saving))
+    assert "annealing" in checkpointed.record["attacks"][0]["name"]
+    assert torch.equal(plain.adversarial, checkpointed.adversarial)
+
+
+def test_noise_on_the_weights_is_a_shared_draw_whatever_its_shape():
+    model = Wrapped(Linear(10), lambda net, x: F.linear(x.flatten(1), net.linear.weight + torch.randn(10, 36)))
+    assert Target.of(model, torch.rand(8, 1, 6, 6), 8).habits.shared_draws
+    assert not Target.of(Linear(10, noise=1), torch.rand(8, 1, 6, 6), 8).habits.shared_draws
+
+
+def test_a_random_model_on_batch_statistics_meets_only_whole_companies(toy):
+    model, sizes = Wrapped(toy[0], lambda net, x: net(x - x.mean(0) + 0.5 + 1e-6 * torch.randn_like(x))), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    evaluate(model, toy[1][:12], toy[2][:12], "quick", eps=EPS, batch_size=16)
+    assert set(sizes[sizes.index(12) :]) <= {12, 8}  # the report's digest of the model takes 8
+
+
+def test_a_batch_size_of_one_is_kept(toy):
+    model = Wrapped(toy[0], lambda net, x: net(x.view(1, 1, 6, 6)))
+    assert evaluate(model, toy[1][:3], toy[2][:3], eps=0.3, effort=0.1, batch_size=1).robust_accuracy == 0
+
+
+def test_a_network_behind_two_functions_is_left_as_it_was(toy):
+    net = nn.Sequential(nn.BatchNorm2d(1), copy.deepcopy(toy[0]))
+
+    def inner(x):
+        return net(x)
+
+    evaluate(lambda x: inner(x), *toy[1:3], {})
+    assert net[0].num_batches_tracked == 0
+
+
+def test_logging_through_numpy_is_no_finding(toy):
+    def logging(net, x):
+        np.mean((logits := net(x)).detach().numpy()), logits.argmax(1).tolist()
+        return logits
+
+    assert not evaluate(Wrapped(toy[0], logging), *toy[1:3], eps=EPS, effort=0.1).findings
