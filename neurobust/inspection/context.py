@@ -158,7 +158,8 @@ def attacking(
 ) -> Iterator[Context]:
     """Refuses bad input, then lends the model for the block. Afterwards it and the generators are as they were."""
     device = images.device if isinstance(images, Tensor) else torch.device("cpu")
-    if isinstance(model := as_module(model), Function):
+    model = as_module(model)
+    if isinstance(model, Function):
         device = next((weight.device for weight in Snapshot(model).weights), device)
     device = device_of(model, device)
     with attack_modes(device), seeded(derive_seed(seed), device):
