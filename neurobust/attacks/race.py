@@ -17,7 +17,7 @@ from neurobust.threats import Threat
 
 _FINALISTS = 3
 _CLEAR_LEAD = 0.08
-_JUDGING_DRAWS = 4
+_JUDGING_DRAWS = 8
 
 
 class Lap(NamedTuple):

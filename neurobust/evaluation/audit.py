@@ -20,7 +20,8 @@ _RACE_IMAGES = 16
 _SAMPLE = 24  # the images on which a stage must earn its budget
 # The rounds of the targeted search: steps, the largest gap aimed at, the least share of the images, heat, and restarts.
 _ROUNDS = ((15, 0.5, 0.3, 1.0, 1), (50, 0.25, 0.1, 1.4, 1), (150, 0.12, 0.02, 0.7, 1), (200, 0.05, 0.0, 1.0, 2))
-_RANDOM_ROUNDS = ((15, 0.5, 1), (40, 0.25, 1), (80, 0.12, 2))  # steps, the largest gap, and draws
+# The same for a random model: steps, the largest gap, classes for each image, and draws.
+_RANDOM_ROUNDS = ((30, 0.5, 3, 1), (60, 0.3, 1, 1), (100, 0.2, 1, 2))
 
 
 class Audit:
@@ -151,9 +152,8 @@ class Audit:
     def _narrow(self, repairs: list[Repair]) -> None:
         """Successive halving over pairs of an image and a wrong class: the closer, the longer the run."""
         if self.target.random:
-            for steps, reach, draws in _RANDOM_ROUNDS:
-                if not self._round(repairs[0], steps, reach, classes=2, draws=draws) and steps > _RANDOM_ROUNDS[0][0]:
-                    break
+            for turn, (steps, reach, classes, draws) in enumerate(_RANDOM_ROUNDS):
+                self._round(repairs[turn % len(repairs)], steps, reach, classes=classes, draws=draws)
             return
         wider = 2 if self.laps else 1  # a repair's gradient is a rougher guide than an honest one
         self._round(repairs[0], 4, None)
@@ -194,9 +194,9 @@ class Audit:
             aims = (nearest < more) | ((ranks < 3) & nearest.isfinite())
         else:
             closest = nearest.argsort(dim=0, stable=True).argsort(0) < min(share * more, 1) * nearest.isfinite().sum()
-            aims = (gaps < reach * more**0.5) & (ranks < classes) & ((ranks == 0) | (nearest > 0)) | closest & (
-                ranks == 0
-            )
+            aims = (gaps < reach * more**0.5) & (ranks < classes) & (
+                (ranks == 0) | (nearest > -0.1 * self.target.random)
+            ) | closest & (ranks == 0)
         if not aims.any():
             return 0
         steps = max(round(steps * min(self.effort, root)), 3)
@@ -259,7 +259,10 @@ class Audit:
         while len(left):
             size = len(left) if len(left) < 1.5 * size else size
             portion, left = left[:size], left[size:]
-            gain = float(self.state.try_attack(Stage(name, attack, portion, aims, likely_better)).gains.sum())
+            before, outcome = self.state.right, self.state.try_attack(Stage(name, attack, portion, aims, likely_better))
+            gain = float(outcome.gains.sum())
+            if self.target.random:  # many small gains, none beyond chance by itself, count too
+                gain = max(gain, float((before - outcome.right).sum()))
             if gain < (max(0.75, 0.02 * size) if self.target.random else 0.5):
                 break
             total, size = total + gain, 2 * size
