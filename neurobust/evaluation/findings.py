@@ -10,12 +10,13 @@ from neurobust.evaluation import checks, statistics
 from neurobust.evaluation.probe import PROBE_DRAWS, Probe
 from neurobust.evaluation.worst_case import WorstCase
 from neurobust.inspection.repairs import Repair
-from neurobust.inspection.rules import Iterates, Quiet, Rule
+from neurobust.inspection.rules import Iterates, Quiet, Rule, Saturation
 from neurobust.inspection.trace import Site
 from neurobust.report.record import Finding
 
 _AUDITED = "Quote the audit's figure, as an upper bound, and not that of PGD or AutoAttack."
 _NOT_AUDITED = "This report's robust accuracy may be far too high: run the audit suite and trust the lower figure."
+_UNDERFLOW = 104  # beyond this lead, a softmax in float32 is exactly 0 or 1
 
 
 def findings_for(state: WorstCase, probe: Probe, laps: Sequence[Lap], audited: bool) -> list[Finding]:
@@ -49,6 +50,17 @@ def findings_for(state: WorstCase, probe: Probe, laps: Sequence[Lap], audited: b
         seen = " ".join(symptoms) or "Another gradient does more harm than the model's own."
         bypassed = _bypassed(state, better[0] if better else None, own) if audited else None
         findings.append(Finding(kind="gradient masking", seen=seen, bypassed=bypassed, advice=trust))
+    lead = float(state.clean_leads.amax(1).abs().median())
+    if state.context.target.habits.probabilities and lead > _UNDERFLOW:
+        findings.append(
+            Finding(
+                kind=Saturation.kind,
+                seen=f"The model's last softmax is saturated: the top logit leads by {lead:.0f} on the median image, "
+                "so the probabilities are exactly 0 and 1, and have no gradient.",
+                advice="Attack the logits before it, as every built-in attack here does. Distrust figures from "
+                "attacks on the probabilities, or on the cross-entropy.",
+            )
+        )
     for seen in (*checks.outdone(state), *(() if audited else checks.of_named_attacks(state, probe))):
         findings.append(Finding(kind="weak attack", seen=seen, advice=trust))
     return findings

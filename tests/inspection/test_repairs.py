@@ -65,6 +65,15 @@ def test_the_audit_breaks_a_small_defence_and_names_its_cause(name, cache, digit
         assert {finding.kind for finding in report.findings} & set(defence.cause)
 
 
+@pytest.mark.parametrize(("scale", "kinds"), [(1, []), (1e5, ["saturation"])])
+def test_probabilities_are_a_finding_only_if_they_have_no_gradient(scale, kinds):
+    net = Linear(3)
+    images, labels = net.problem(8)
+    report = evaluate(lambda x: (scale * net(x)).softmax(1), images, labels, eps=0.01, progress=False)
+    assert [finding.kind for finding in report.findings] == kinds
+    assert report.robust_accuracy == evaluate(net, images, labels, eps=0.01, progress=False).robust_accuracy
+
+
 class Descending(Linear):
     """Takes two steps down its own squared logits, and keeps their gradients where no state is looked for."""
 
