@@ -3,6 +3,7 @@
 import inspect
 import random
 import sys
+import threading
 from collections import deque
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ _LIBRARIES = {*sys.stdlib_module_names, "torch", "lightning", "neurobust", "nump
     "__main__",
     "types",
 }
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LONGEST = 10_000  # a longer list is data, and its items are not followed
 
 
@@ -67,7 +69,9 @@ class Snapshot:
         elif inspect.isfunction(part):
             return [] if _from_library(part) else _called_by(part)
         elif hasattr(part, "__dict__") and not _from_library(type(part)):
-            return [] if inspect.isclass(part) else [vars(part)]
+            # What holds a lock, such as a memory pool, is shared with others. Rewinding it would corrupt it.
+            shared = inspect.isclass(part) or any(isinstance(each, _LOCKS) for each in vars(part).values())
+            return [] if shared else [vars(part)]
         return []
 
     def restore_values(self) -> bool:

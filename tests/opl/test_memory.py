@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from neurobust.inspection.state import Snapshot
 from opl import AKOrN
 from opl.fast import memory
 
@@ -51,3 +52,12 @@ def test_the_memory_goes_back_with_the_last_model(unclaimed):
     del net
     gc.collect()
     assert segment() is None
+
+
+def test_putting_a_models_state_back_does_not_lend_a_block_twice():
+    net, like = AKOrN(4, layers=1), torch.zeros(())
+    earlier, state = memory.empty((2**18,), like), Snapshot(net)
+    kept = memory.empty((2**18,), like).fill_(1)
+    state.restore()
+    later = memory.empty((2**18,), like).fill_(2)
+    assert len({each.data_ptr() for each in (earlier, kept, later)}) == 3 and kept.eq(1).all()
