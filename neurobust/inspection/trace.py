@@ -108,7 +108,8 @@ class _Tracing(TorchFunctionMode):
         for each in inputs:  # what torch has not made may have come back from NumPy
             if self._outside is not None and each not in self._made and id(each) not in self.trace.weights:
                 self.origins[each] = self._outside
-        origins = [self.origins[each] for each in inputs if each in self.origins]
+        bases = [each._base for each in inputs if each._base is not None]  # they may have been written to since
+        origins = [self.origins[each] for each in (*inputs, *bases) if each in self.origins]
         visible = bool(origins) and not in_custom_function()
         found = [rule for rule in RULES if visible and call.name in rule.calls and rule.recognises(call)]
         if visible and call.is_layer and not torch.is_grad_enabled():
@@ -151,6 +152,8 @@ class _Tracing(TorchFunctionMode):
             self._outside = _Origin(sites | (self._outside.sites if self._outside else sites), passed)
         for output in outputs:
             self.origins[output] = _Origin(sites, passed)
+            if output._base is not None and (call.in_place or "out" in call.kwargs):
+                self.origins[output._base] = self.origins[output]
 
     def _note(self, rule: type[Rule], name: str, counts: bool = False) -> Site | None:
         """The innermost line of the model's own source, and the innermost of its modules, on the stack."""

@@ -74,6 +74,18 @@ def test_probabilities_are_a_finding_only_if_they_have_no_gradient(scale, kinds)
     assert report.robust_accuracy == evaluate(net, images, labels, eps=0.01, progress=False).robust_accuracy
 
 
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, lambda view, x: torch.add(x, 0, out=view)])
+def test_the_trace_follows_what_is_written_through_a_view(write):
+    def padded(images):
+        canvas = torch.zeros(len(images), 1, 8, 8)
+        inside = canvas[..., 1:-1, 1:-1]
+        write(canvas[..., 1:-1, 1:-1], images.detach())
+        return inside
+
+    with lent(Behind(padded), torch.rand(3, 1, 6, 6), 8) as target:
+        assert [(site.rule, site.call) for site in target.trace.sites] == [(Cut, "detach")]
+
+
 class Descending(Linear):
     """Takes two steps down its own squared logits, and keeps their gradients where no state is looked for."""
 
