@@ -199,7 +199,7 @@ class Audit:
             ) | closest & (ranks == 0)
         if not aims.any():
             return 0
-        steps = max(round(steps * min(self.effort, root)), 3)
+        steps = max(round(steps * min(self.effort, root)), min(steps, 8))
         attack = Repaired(repair, steps, True, restarts=round(restarts * more) if steps > 50 else 1, **settings)
         name = _name(f"Targeted PGD, {steps} steps", repair)
         outcome = self.state.try_attack(Stage(name, attack, torch.where(aims.any(1))[0], aims, likely_better=True))

@@ -34,7 +34,7 @@ def test_free_oscillators_turn_by_an_eighth_and_keep_their_distances(uncoupled):
 
 def test_a_steady_drive_pulls_states_together_at_its_linear_rate(uncoupled):
     layer = uncoupled.oscillators[0]
-    layer.steps, layer.rotation[:], layer.drive_norm.bias[0::2] = 30, 0, 0.5
+    layer.steps, layer.rotation[:], layer.drive_norm.bias[0::2] = 24, 0, 0.5  # later, rounding is all that is left
     dynamics = trace(uncoupled, torch.rand(1, 3, 4, 4), nudge=0.1)
     apart = dynamics.distances[OTHER_STATE][0, 0]
     assert (apart[-1] / apart[-2]).item() == pytest.approx(1 - 0.5, abs=0.01)
