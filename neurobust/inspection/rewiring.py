@@ -102,7 +102,8 @@ class Rewiring(TorchFunctionMode):
     def _rewired(self, call: Call) -> Any:
         if call.name in BACKWARD:
             return self._inner_gradient(call)
-        if in_custom_function() or not (inputs := call.tensors):
+        # Under a dispatch mode, `from_numpy` shows up as `lift_fresh`, from a level where devices cannot be crossed.
+        if in_custom_function() or call.name == "lift_fresh" or not (inputs := call.tensors):
             return call.run()
         self._bridge(inputs)
         rule = next((rule for rule in self._rules if rule.takes(call, self)), None)
