@@ -5,6 +5,7 @@ python results/tables.py
 A table stands between `<!-- table NAME -->` and `<!-- end -->`. NAME is a function below.
 """
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -132,8 +133,82 @@ def recipes() -> list[Row]:
     ]
 
 
+def _bench(part: str) -> dict[str, dict[str, Any]]:
+    """The rows that benchmarks/evaluator.py has measured."""
+    return json.loads((HERE / "audit" / f"{part}.json").read_bytes())
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.1f}"
+
+
+def honest() -> list[Row]:
+    return [
+        {
+            "model": name.removesuffix(", L2"),
+            "budget": row["threat"],
+            "clean": _percent(row["clean"]),
+            "AutoAttack": _percent(row["autoattack"]),
+            "audit": _percent(row["audit"]["value"]),
+            "AutoAttack, s": f"{row['autoattack_seconds']:.0f}",
+            "audit, s": f"{row['seconds']:.1f}",
+            "times faster": f"{row['autoattack_seconds'] / row['seconds']:.0f}",
+            "findings": len(row["findings"]),
+        }
+        for name, row in _bench("honest").items()
+    ]
+
+
+def hard() -> list[Row]:
+    rows: dict[str, Row] = {}
+    for name, row in _bench("hard").items():
+        model, effort = name.split(", ")
+        broken = round(row["images"] * (1 - row["audit"]["value"]))
+        rows.setdefault(model, {"model": model, "hard images": row["images"]})[f"broken at {effort}"] = broken
+    return list(rows.values())
+
+
+def defences(part: str = "defences") -> list[Row]:
+    return [
+        {
+            "defence": name,
+            "budget": row["threat"],
+            "clean": _percent(row["clean"]),
+            "plain PGD": _percent(row["pgd"]),
+            "by hand": _percent(row["by_hand"]),
+            "audit": _percent(row["audit"]["value"]),
+            "findings": ", ".join(row["findings"]) or "none",
+        }
+        for name, row in _bench(part).items()
+    ]
+
+
+def held_out() -> list[Row]:
+    return defences("held_out")
+
+
+def published(part: str = "published") -> list[Row]:
+    return [
+        {
+            "model": name,
+            "budget": row["threat"],
+            "images": row["images"],
+            "clean": _percent(row["clean"]),
+            "audit": with_interval(Estimate(**row["audit"])),
+            "seconds": f"{row['seconds']:.0f}",
+            "findings": ", ".join(row["findings"]) or "none",
+        }
+        for name, row in _bench(part).items()
+    ]
+
+
+def akorn() -> list[Row]:
+    return published("akorn")
+
+
 def rewritten(page: Path) -> str:
-    tables = {table.__name__: table for table in (headlines, training, protocol, audit, noise, recipes)}
+    of_opl = (headlines, training, protocol, audit, noise, recipes)
+    tables = {table.__name__: table for table in (*of_opl, honest, hard, defences, held_out, published, akorn)}
     return re.sub(
         r"(<!-- table (\w+) -->).*?(<!-- end -->)",
         lambda found: f"{found[1]}\n\n{as_markdown(tables[found[2]]())}\n{found[3]}",
