@@ -59,6 +59,7 @@ class WorstCase:
 
     Attributes:
         images: The worst candidate so far.
+        found_by: The name of the stage that gave it, or None while it is the clean image.
         margins: Its margins on the choosing draws, (images, draws).
         rivals: The likeliest wrong classes of each clean image.
         leads: The largest lead of each of those over the true class that any stage has reached.
@@ -80,6 +81,7 @@ class WorstCase:
 
     def _start(self) -> None:
         self.outcomes: list[Outcome] = []
+        self.found_by: list[str | None] = [None] * len(self.context.labels)
         self.images, self.margins, self.leads = (
             self.context.images.clone(),
             self.clean_margins.clone(),
@@ -140,9 +142,8 @@ class WorstCase:
             if keep:
                 # An attack usually does some harm, so noise in the choosing draws must not hand the clean image back.
                 untouched = (self.images[batch] == context.images[batch]).flatten(1).all(1)
-                self._keep_worse(
-                    batch, images, margins, predictions, _STANDARD_ERROR * (untouched | stage.likely_better)
-                )
+                tie_bias = _STANDARD_ERROR * (untouched | stage.likely_better)
+                self._keep_worse(batch, images, margins, predictions, [stage.name] * len(batch), tie_bias)
         right = (own < 0).double().mean(1)
         gains = (before - right).clamp_min(0) * (self._harm(own) - harm > 2 * _STANDARD_ERROR * context.target.random)
         if keep and context.target.habits.batch_dependent and self.right.sum() >= before.sum():
@@ -207,7 +208,8 @@ class WorstCase:
     def absorb(self, other: "WorstCase") -> None:
         """Takes over the candidates of a state whose budget is no larger, where they do more harm."""
         for batch in self.context.batches(torch.arange(len(self.images))):
-            self._keep_worse(batch, other.images[batch], other.margins[batch], other.predictions[batch])
+            names = [other.found_by[index] for index in batch.tolist()]
+            self._keep_worse(batch, other.images[batch], other.margins[batch], other.predictions[batch], names)
 
     def _context(self, stage: Stage | None = None) -> Context:
         aims = self.rivals if stage is None or stage.aims is None else self.rivals.where(stage.aims, -1)
@@ -247,7 +249,13 @@ class WorstCase:
         )
 
     def _keep_worse(
-        self, batch: Tensor, images: Tensor, margins: Tensor, predictions: Tensor | None, tie_bias: Tensor | float = 0.0
+        self,
+        batch: Tensor,
+        images: Tensor,
+        margins: Tensor,
+        predictions: Tensor | None,
+        names: list[str | None],
+        tie_bias: Tensor | float = 0.0,
     ) -> None:
         """Compares the harm, and then the mean margin. A company is kept or replaced whole."""
         gain = (
@@ -257,7 +265,9 @@ class WorstCase:
         if self.context.target.habits.batch_dependent:
             gain, further = gain.sum().expand(len(batch)), further.sign().sum().expand(len(batch))
         worse = (gain > 0) | ((gain == 0) & (further > 0))
-        kept = batch[worse]
+        kept, changed = batch[worse], (images != self.images[batch]).flatten(1).any(1)
+        for row in torch.where(worse & changed)[0].tolist():
+            self.found_by[int(batch[row])] = names[row]
         self.images[kept], self.margins[kept], self._scored[kept] = (
             images[worse],
             margins[worse],
