@@ -1,21 +1,14 @@
 """Accuracies with 95% intervals. Images are the independent samples; draws of one image are not."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from neurobust.report.record import Estimate
 
-_Z = 1.959964
-
 
 def estimate(correct: Tensor) -> Estimate:
-    """The mean of one value in [0, 1] an image, with Wilson's interval, which errs wide where values are fractions."""
-    count, mean = len(correct), correct.double().mean().item()
-    centre = (mean + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
-    return Estimate(value=mean, low=min(max(centre - half, 0), mean), high=max(min(centre + half, 1), mean))
+    """The mean of one value in [0, 1] an image."""
+    return Estimate.of(correct.double().mean().item(), len(correct))
 
 
 def expected(predictions: Tensor, labels: Tensor) -> Tensor:

@@ -1,24 +1,28 @@
 """Turns the state of a finished evaluation into its report."""
 
+import platform
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
-from torch import nn
+from torch import Tensor, nn
 
 from neurobust.attacks import Attack
 from neurobust.errors import InputError
-from neurobust.evaluation import identity, statistics
+from neurobust.evaluation import identity, per_image, statistics
 from neurobust.evaluation.probe import Probe
 from neurobust.evaluation.worst_case import WorstCase
+from neurobust.inspection.context import Context
 from neurobust.report import Report, record
-from neurobust.report.charts import as_png
+from neurobust.report.paths import file_names, without_absolute_paths
 from neurobust.runtime.settings import arguments_of, describe
 
-_GALLERY_SIZE = 10
+_LIBRARIES = ("torch", "numpy", "lightning", "torchvision", "timm", "transformers", "torchattacks")
 _RULES = {"expected": statistics.expected, "majority": statistics.majority, "worst_of_n": statistics.worst_of_n}
 
 
@@ -35,6 +39,9 @@ class Subject:
         training: How they were trained, apart from the seed.
         training_seed: That seed.
         training_cost: The `images`, `seconds` and `cpu_seconds` of that training, and those of its `sources`.
+        indices: Each image's index in its source. The default counts from 0.
+        sources: Each image's file name, or None.
+        command: The words of the command line that started the run.
     """
 
     name: str | None = None
@@ -45,6 +52,9 @@ class Subject:
     training: Mapping[str, Any] | None = None
     training_seed: int | None = None
     training_cost: Mapping[str, Any] | None = None
+    indices: Sequence[int] | np.ndarray | Tensor | None = None
+    sources: Sequence[str | None] | None = None
+    command: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("training_seed", "training_cost"):
@@ -62,6 +72,15 @@ class Subject:
             raise InputError(f"There are {len(names)} class names, but the model has {classes} classes.")
         return names
 
+    def origins_of(self, images: int) -> tuple[list[int], list[str | None]]:
+        """The index and the file name of each of so many images."""
+        indices = list(range(images)) if self.indices is None else [int(each) for each in self.indices]
+        sources = file_names([None] * images if self.sources is None else self.sources)
+        for name, given in (("indices", indices), ("sources", sources)):
+            if len(given) != images:
+                raise InputError(f"There are {len(given)} {name} for {images} images.")
+        return indices, sources
+
 
 def report_of(
     state: WorstCase,
@@ -73,8 +92,17 @@ def report_of(
     curves: dict[str, list[record.Point]],
     findings: list[record.Finding],
     notes: list[str],
+    stopped: record.Stopped | None = None,
+    targets: Tensor | None = None,
+    least: Tensor | None = None,
 ) -> Report:
-    """Call it while the model is still lent. `model`, `subject`, `attacks` and `effort` are as given to `evaluate`."""
+    """Call it while the model is still lent. `model`, `subject`, `attacks` and `effort` are as given to `evaluate`.
+
+    Args:
+        stopped: Why the run ended before its attacks had, if it did.
+        targets: Each image's target class, in a targeted run.
+        least: Each image's least change, if those were sought: 0 if it needs none, and infinite if none was found.
+    """
     context, target, threat = state.context, state.context.target, state.context.threat
     names = subject.names_of(target.num_classes)
     settings = describe({"threat": threat, "attacks": attacks, "effort": effort, "draws": state.draws})
@@ -83,12 +111,16 @@ def report_of(
     family = [subject.name, subject.training, identity.attributes(target.model)] if known else target.model
     # Rounded, as the last bits vary between machines.
     behaviour = context.work.once("behaviour", lambda: identity.digest(identity.behaviour(context)[0].bfloat16()))
+    images, distances = per_image.measured(state)
+    columns = per_image.columns(state, *subject.origins_of(len(distances)), distances if least is None else least)
+    columns.target = None if targets is None else targets.tolist()
+    hits = None if targets is None else statistics.expected(state.predictions, targets.cpu())
     typed = record.Evaluation(
-        name=str(subject.name or _name_of(model)),
-        group=identity.digest(family, _name_of(model), settings, context.images, context.labels, context.pool),
+        name=_portable(str(subject.name or _name_of(model))),
+        group=identity.digest(family, _name_of(model), settings, images, context.pool, columns.target),
         model=record.Model(
-            settings=describe(model),
-            checkpoint=describe(subject.checkpoint),
+            settings=_portable(model),
+            checkpoint=_portable(subject.checkpoint),
             training_seed=subject.training_seed,
             training_cost=describe(subject.training_cost),
             weights=identity.digest(target.model),
@@ -97,9 +129,15 @@ def report_of(
             random=target.random,
             averaged_draws=max(arguments_of(part).get("draws", 1) for part in model.modules()),
         ),
-        data=record.Data(name=str(subject.data), split=str(subject.split), images=len(context.labels)),
+        data=record.Data(name=_portable(str(subject.data)), split=str(subject.split), images=len(context.labels)),
         class_names=names,
-        threat=record.Budget(norm=threat.norm.name, eps=threat.eps, text=str(threat)),
+        threat=record.Budget(
+            norm=threat.norm.name,
+            eps=threat.eps,
+            text=f"{type(threat.norm).__name__} {threat.norm.budget_text(threat.eps)}",
+            targeted=targets is not None,
+            quantize=getattr(threat, "quantize", False),
+        ),
         suite=attacks if isinstance(attacks, str) else "custom",
         effort=effort,
         seed=context.work.seed,
@@ -108,14 +146,40 @@ def report_of(
         findings=findings,
         notes=notes,
         accuracy=dict(_accuracies(state)),
-        attacks=state.rows(),
+        attacks=[row.model_copy(update={"settings": _portable(row.settings)}) for row in state.rows()],
         probe=asdict(probe),
         cost=record.Cost(**{name: context.work.spent[name] for name in record.Cost.model_fields}),
         curves=curves,
         per_class=list(_per_class(state, names)),
-        gallery=list(_gallery(state, names)),
+        gallery=list(per_image.gallery(state, columns, names)),
+        staged=any(outcome.stage.indices is not None for outcome in state.outcomes),
+        stopped=stopped,
+        target_success=None if hits is None else statistics.estimate(hits),
+        least_change=None if least is None else per_image.least_change(least),
+        environment=_environment(context, subject.command),
+        images_digest=images,
+        per_image=columns,
     )
     return Report(typed, state.images, context.labels)
+
+
+def _portable(value: Any) -> Any:
+    return without_absolute_paths(describe(value), Path.cwd())
+
+
+def _environment(context: Context, command: Sequence[str] | None) -> record.Environment:
+    device = context.work.device
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    dtypes = {str(weight.dtype).removeprefix("torch.") for weight in context.target.model.parameters()}
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    return record.Environment(
+        command=_portable([str(word) for word in command]) if command else None,
+        device=f"{device.type} ({getattr(gpu, 'name', platform.machine())})",
+        dtype=", ".join(sorted(dtypes)) or "float32",
+        batch_size=context.target.batch_size,
+        processes=context.work.ranks,
+        versions={"Python": platform.python_version()} | {name: str(each) for name, each in versions.items() if each},
+    )
 
 
 def _weights_in_use(model: nn.Module) -> str | None:
@@ -143,18 +207,3 @@ def _per_class(state: WorstCase, names: Sequence[str]) -> Iterator[record.ClassR
     clean, robust = ((labels.bincount(each) / counts).tolist() for each in (right, state.correct))
     for k in labels.unique().tolist():
         yield record.ClassResult(name=names[k], images=int(counts[k]), clean=clean[k], robust=robust[k])
-
-
-def _gallery(state: WorstCase, names: Sequence[str]) -> Iterator[record.Example]:
-    """The first images that the attacks turned from right to wrong, then the first others."""
-    labels = state.context.labels
-    before, after = state.clean_predictions.mode(1).values, state.predictions.mode(1).values
-    turned = (before == labels) & (after != labels)
-    for index in torch.argsort(~turned, stable=True)[: _GALLERY_SIZE if state.outcomes else 0].tolist():
-        clean, attacked = state.context.images[index], state.images[index]
-        difference = 0.5 + (attacked - clean) / (2 * (attacked - clean).abs().max().clamp_min(1e-12))
-        classes = {"label": labels, "clean_class": before, "attacked_class": after}
-        seen = {key: names[int(each[index])] if each[index] >= 0 else "NaN" for key, each in classes.items()}
-        yield record.Example(
-            index=index, clean=as_png(clean), attacked=as_png(attacked), difference=as_png(difference), **seen
-        )

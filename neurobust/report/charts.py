@@ -79,10 +79,10 @@ class Chart:
             axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:z.4g}%")
 
 
-def as_png(image: Tensor) -> str:
+def as_png(image: Tensor, resampling: Image.Resampling = Image.Resampling.BICUBIC) -> str:
     """A (C, H, W) image in [0, 1] as a base64 PNG: RGB if it has three channels, and otherwise their mean."""
     pixels = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
     picture, file = Image.fromarray((255 * pixels).round().byte().numpy()), io.BytesIO()
-    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE), resampling)
     picture.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()

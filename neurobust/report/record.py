@@ -1,13 +1,17 @@
 """What `report.json` holds. Accuracies are fractions."""
 
+import math
 from collections.abc import Iterable
 from importlib.metadata import version
 from statistics import fmean
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, computed_field, model_validator
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Size = Annotated[float, Field(ge=0, le=1e30)]
+Stopped = Literal["interrupted", "time limit"]
+_Z = 1.959964
 
 
 class Record(BaseModel, extra="allow", populate_by_name=True, validate_assignment=True):
@@ -20,6 +24,13 @@ class Estimate(Record):
     value: Fraction
     low: Fraction
     high: Fraction
+
+    @classmethod
+    def of(cls, mean: float, images: int) -> Self:
+        """With Wilson's interval, which errs wide where an image can count as a fraction."""
+        centre = (mean + _Z**2 / (2 * images)) / (1 + _Z**2 / images)
+        half = _Z * math.sqrt(mean * (1 - mean) / images + _Z**2 / (4 * images**2)) / (1 + _Z**2 / images)
+        return cls(value=mean, low=min(max(centre - half, 0), mean), high=max(min(centre + half, 1), mean))
 
     def __str__(self) -> str:
         return f"{self.value:.1%} ({100 * self.low:.1f} to {100 * self.high:.1f})"
@@ -64,8 +75,22 @@ class Model(Record):
 
 class Budget(Record):
     norm: str
-    eps: float
+    eps: Size
     text: str
+    targeted: bool = False
+    quantize: bool = False  # whether adversarial images are rounded to 8 bits
+
+    def __str__(self) -> str:
+        return self.text + ", targeted" * self.targeted + ", 8-bit images" * self.quantize
+
+    @property
+    def in_levels(self) -> bool:
+        """Whether sizes are given in 255ths, as the budget is."""
+        return self.text.endswith("/255")
+
+    def size_text(self, size: float) -> str:
+        """The size of a change, written as the budget is."""
+        return f"{255 * size:.3g}/255" if self.in_levels and size else f"{size:.3g}"
 
 
 class Accuracies(Record):
@@ -112,13 +137,48 @@ class ClassResult(Record):
 class Example(Record):
     """One image before and after attack, as base64 PNGs, with the names of its classes."""
 
-    index: int
+    index: int  # in its source
+    source: str | None = None
+    size: Size | None = None  # of the change, in the threat's norm
+    scale: Size | None = None  # how many times `difference` magnifies it
     clean: str
     attacked: str
     difference: str
     label: str
     clean_class: str
     attacked_class: str
+
+
+class PerImage(Record):
+    """Columns with one value for each image. `Report.per_image` describes them. What is not finite is None."""
+
+    index: list[int]
+    source: list[str | None]
+    label: list[int]
+    clean_prediction: list[int]
+    adversarial_prediction: list[int]
+    correct: list[Fraction]
+    margin: list[float | None]
+    distance: list[Size | None]
+    attack: list[str | None]
+    target: list[int] | None = None
+
+
+class LeastChange(Record):
+    """Of a search for each image's least change. The `distance` column then holds those."""
+
+    median: Size | None  # over all images, and None if it found none for half of them
+
+
+class Environment(Record):
+    """What it takes to repeat a run."""
+
+    command: list[str] | None
+    device: str
+    dtype: str
+    batch_size: int
+    processes: int
+    versions: dict[str, str]
 
 
 class Finding(Record):
@@ -152,7 +212,7 @@ class Finding(Record):
 class Evaluation(FileRecord):
     """One model under one threat."""
 
-    format_version: int = 2
+    format_version: int = 3
     name: str
     group: str  # the same for runs that differ only in their seeds
     model: Model
@@ -173,6 +233,14 @@ class Evaluation(FileRecord):
     corruptions: list[Corruption] = []
     per_class: list[ClassResult]
     gallery: list[Example]
+    staged: bool  # whether each attack went on from those before it, so that its row is the worst case so far
+    stopped: Stopped | None = None  # why the run ended before its attacks had
+    target_success: Estimate | None = None
+    least_change: LeastChange | None = None
+    # Formats 1 and 2 lack these.
+    environment: Environment | None = None
+    images_digest: str | None = None  # of the pixels and labels, in their order
+    per_image: PerImage | None = None
 
     @staticmethod
     def upgrade(stored: dict[str, Any]) -> None:
@@ -181,6 +249,17 @@ class Evaluation(FileRecord):
         warnings = stored.pop("warnings")  # made anew from the findings
         if stored["format_version"] == 1:
             stored.update(findings=[{"seen": warning} for warning in warnings], notes=[])
+        if stored["format_version"] < 3:
+            stored["staged"] = stored["suite"] in ("audit", "quick")
+
+    @model_validator(mode="after")
+    def _has_a_value_for_each_image(self) -> Self:
+        if self.data.images < 1:
+            raise ValueError("there are no images")
+        for name in PerImage.model_fields if self.per_image else ():
+            if (column := getattr(self.per_image, name)) is not None and len(column) != self.data.images:
+                raise ValueError(f"per_image.{name} has {len(column)} values for {self.data.images} images")
+        return self
 
     @model_validator(mode="after")
     def _needs_an_attack(self) -> Self:

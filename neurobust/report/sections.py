@@ -38,6 +38,8 @@ def _verdict(run: Evaluation) -> Section:
         lines.append(stressed("Under corruption it is {%} on average.", corruption_mean(run.corruptions)))
     if run.headline.robust:
         lines.insert(0, stressed("At {}, robust accuracy is at most {%}.", run.threat.text, run.headline.robust.value))
+    if run.stopped:
+        lines.append(f"This run is unfinished ({run.stopped}).")
     if run.findings:
         lines.append("Read the findings before trusting these figures.")
     elif run.attacks:
@@ -156,6 +158,7 @@ def summary(run: Evaluation) -> str:
     if run.model.weights_in_use:
         lines.append(("weights", run.model.weights_in_use))
     left, right = f"{run.name}, {run.threat.text}", f"{run.data.images} images, {run.data.split}"
-    remarks = [*(f"WARNING: {finding}" for finding in run.findings), *(f"Note: {note}" for note in run.notes)]
+    remarks = [f"UNFINISHED: {run.stopped}."] * bool(run.stopped)
+    remarks += [*(f"WARNING: {finding}" for finding in run.findings), *(f"Note: {note}" for note in run.notes)]
     paragraphs = [textwrap.fill(one_line(remark), 100, break_on_hyphens=False) for remark in remarks]
     return "\n\n".join([as_text([{left: name, right: figure} for name, figure in lines]), *paragraphs])

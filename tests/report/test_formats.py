@@ -20,7 +20,7 @@ def test_every_stored_report_keeps_all_its_fields(folder):
         stored = json.loads(path.read_bytes())
         for figures in () if stored["attacks"] else (*stored["accuracy"].values(), *stored["per_class"]):
             figures["robust"] = None  # format 1 repeats the clean accuracy there
-        assert holds(Report.load(path).record, stored | {"format_version": 2}), path
+        assert holds(Report.load(path).record, stored | {"format_version": 3}), path
 
 
 def test_a_format_1_report_shows_every_section():
