@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024) for convolutions, with Adam for all other weights."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from neurobust.errors import InputError
+from neurobust.runtime.products import at_full_rate
 
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.999
 _QUINTIC = (3.4445, -4.775, 2.0315)
@@ -17,12 +19,22 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """Five Newton-Schulz steps, which keep the singular vectors and bring the singular values near 1."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
+    with at_full_rate(matrix, len(matrix) * matrix.numel()):
+        return _newton_schulz(_newton_schulz(matrix / matrix.norm().clamp_min(1e-12), 2), 3)
+
+
+def _newton_schulz(x: Tensor, steps: int) -> Tensor:
+    """Repeats x <- (a + b G + c G^2) x, with G = x x^T.
+
+    The steps act on G, which is much smaller than a wide x. Rounding would grow large over more than three of them.
+    """
     a, b, c = _QUINTIC
-    x = matrix / matrix.norm().clamp_min(1e-12)
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    gram, identity, factors = x @ x.T, torch.eye(len(x), dtype=x.dtype, device=x.device), list[Tensor]()
+    for _ in range(steps):
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(identity.add(gram, alpha=b / a).addmm_(gram, gram, beta=a, alpha=c))
+    return reduce(torch.mm, reversed(factors)) @ x
 
 
 class Muon(Optimizer):

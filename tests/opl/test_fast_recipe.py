@@ -113,6 +113,16 @@ def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(rows, 
     assert ((levelled.diag() - 1).abs() < 0.33).all()
 
 
+@pytest.mark.parametrize("rank", [1, 8, 128])
+def test_orthogonalising_in_float32_is_five_plain_steps_in_float64_however_uneven_the_matrix(rank):
+    matrix = (torch.randn(128, rank) * torch.logspace(0, -5, rank)) @ torch.randn(rank, 640)
+    x = matrix.double() / matrix.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x - 4.775 * gram @ x + 2.0315 * gram @ gram @ x
+    assert (orthogonalised(matrix) - x).norm() < 1e-3 * x.norm()
+
+
 def test_muon_is_torchs_on_convolutions_and_adam_elsewhere():
     filters, other = nn.Parameter(torch.randn(4, 2, 3, 3)), nn.Parameter(torch.randn(3, 5))
     matrix, twin, start = nn.Parameter(filters.detach().flatten(1).clone()), copy.deepcopy(other), filters.data.clone()
