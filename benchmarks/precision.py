@@ -1,27 +1,35 @@
-"""What mixed precision does to AKOrN's learning and to its memory, on a GPU or imitating one on a CPU.
+"""What mixed precision does to AKOrN's learning and to its memory. A CPU without bfloat16 imitates a GPU.
 
 python benchmarks/precision.py learning --data DIR
+python benchmarks/precision.py learning --data DIR --preset opl/finetune-v2
 python benchmarks/precision.py memory
 """
 
 import argparse
 import logging
+import pkgutil
+import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+import yaml
 from lightning.pytorch import Trainer, seed_everything
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from neurobust.callbacks import KNNProbe
+from neurobust.configs import presets
 from neurobust.data import CIFAR10
 from neurobust.data.augmentation import Augmentation
+from neurobust.runtime.products import cpu_multiplies
+from neurobust.training.method import Method
 from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain, akorn, kuramoto, readout
 from opl.fast import costs, memory, planes
 from opl.fast.spheres import Step
@@ -56,38 +64,69 @@ class LiveBytes(TorchDispatchMode):
 
 
 @contextmanager
-def as_for_the_paper(imitate: bool) -> Iterator[None]:
-    """The methods that a GPU chooses for the paper's model: planes for the coupling, and direct 3 x 3 convolutions."""
+def as_on_a_gpu() -> Iterator[None]:
+    """Its arithmetic, and its methods for the paper's model: planes for the coupling, and direct 3 x 3 convolutions."""
     with (
         patch.object(costs, "best_side", lambda job, *_: 32 if job.kernel_size > 3 else 0),
         patch.object(akorn, "_cpu_autocast_pays", lambda: True),
+        patch.object(kuramoto, "_widened", lambda drive, _: drive),
         patch.object(F, "group_norm", lambda x, *rest: torch.group_norm(x.float(), *rest)),  # as CUDA's autocast does
-        TensorCores() if imitate else nullcontext(),
+        TensorCores(),
     ):
         yield
 
 
+def _method(options: argparse.Namespace) -> Method:
+    if options.preset is None:
+        views = Augmentation(flip=True)
+        return AKOrNClassifier(AKOrN(options.channels), learning_rate=1e-3, schedule="cosine", augmentation=views)
+    model = yaml.safe_load(presets()[options.preset].read_bytes())["model"]
+    settings = model["init_args"]
+    settings["network"] = AKOrN(**settings["network"]["init_args"] | {"channels": options.channels})
+    settings["augmentation"] = Augmentation(**settings["augmentation"])
+    return pkgutil.resolve_name(model["class_path"])(**settings)
+
+
+def _arithmetic(mixed: bool, wide: bool) -> AbstractContextManager[Any]:
+    gpu = torch.cuda.is_available()
+    if mixed and not (gpu or cpu_multiplies(torch.bfloat16)):
+        return as_on_a_gpu()
+    if mixed and wide:
+        return patch.object(costs, "best_side", lambda job, *_: 0 if gpu and job.kernel_size == 3 else 32)
+    return nullcontext()
+
+
 def learning(options: argparse.Namespace) -> None:
-    print("| seed | precision | held-out accuracy | loss |\n|---|---|---|---|")
+    """The accuracy of pretraining is that of the kNN probe."""
+    print("| seed | precision | held-out accuracy | loss | CPU seconds |\n|---|---|---|---|---|")
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     for seed in options.seeds:
         for precision in ("32-true", "bf16-mixed"):
             seed_everything(seed)
-            method = AKOrNClassifier(
-                AKOrN(options.channels), learning_rate=1e-3, schedule="cosine", augmentation=Augmentation(flip=True)
+            method, data = _method(options), CIFAR10(options.data, batch_size=64, train_images=options.images)
+            trainer = Trainer(
+                devices=1,
+                precision=precision,
+                max_epochs=options.epochs,
+                gradient_clip_val=1,
+                callbacks=[] if method.gives_logits else [KNNProbe(2000)],
+                num_sanity_val_steps=0,
+                **quiet,
             )
-            quiet = dict.fromkeys(
-                ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+            start = time.process_time()
+            with _arithmetic(precision != "32-true", options.wide):
+                trainer.fit(method, data)
+            figures, seconds = trainer.callback_metrics, time.process_time() - start
+            accuracy = figures["val/accuracy" if method.gives_logits else "val/knn_accuracy"]
+            print(
+                f"| {seed} | {precision} | {100 * accuracy:.1f} | {figures['val/loss']:.3f} | {seconds:.0f} |",
+                flush=True,
             )
-            trainer = Trainer(devices=1, precision=precision, max_epochs=options.epochs, gradient_clip_val=1, **quiet)
-            with as_for_the_paper(imitate=precision != "32-true" and not torch.cuda.is_available()):
-                trainer.fit(method, CIFAR10(options.data, batch_size=64, train_images=options.images))
-            accuracy, loss = (trainer.callback_metrics[f"val/{name}"] for name in ("accuracy", "loss"))
-            print(f"| {seed} | {precision} | {100 * accuracy:.1f} | {loss:.3f} |", flush=True)
 
 
 def _peak_of_two_steps(pretraining: bool, mixed: bool, batch: int) -> int:
     with (
-        as_for_the_paper(imitate=True),
+        as_on_a_gpu(),
         patch.object(planes, "in_blocks", lambda x: False),
         patch.object(
             kuramoto, "Turn", SimpleNamespace(apply=lambda x, y, w: Step.apply(x, y, w.repeat_interleave(2), 2))
@@ -125,6 +164,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["learning", "memory"])
     parser.add_argument("--data", default="data")
+    parser.add_argument("--preset", choices=["opl/finetune-v2", "opl/pretrain-v2"], help="else labels, with Adam")
+    parser.add_argument("--wide", action="store_true", help="in bfloat16, use the methods of the paper's wide model")
     parser.add_argument("--channels", type=int, default=16)
     parser.add_argument("--images", type=int, default=24_000)
     parser.add_argument("--epochs", type=int, default=1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from neurobust.errors import InputError
+from neurobust.runtime.products import cpu_multiplies
 from neurobust.runtime.settings import arguments_of, at_least, recorded
 from neurobust.training.flops import products
 from opl import reference
@@ -22,11 +23,7 @@ _STORED_STATE_SIZE = 32
 
 
 def _cpu_autocast_pays() -> bool:
-    """A CPU without the instructions would emulate half precision, many times slower than it runs float32."""
-    half, supports = torch.get_autocast_dtype("cpu") == torch.float16, torch.ops.mkldnn
-    return torch.backends.mkldnn.is_available() and (
-        supports._is_mkldnn_fp16_supported() if half else supports._is_mkldnn_bf16_supported()
-    )
+    return cpu_multiplies(torch.get_autocast_dtype("cpu"))
 
 
 class AKOrN(nn.Module):

@@ -12,6 +12,11 @@ from opl.fast.convolution import Convolution, operator
 from opl.fast.spheres import Step, Unit
 
 
+def _widened(drive: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undoes autocast on a CPU, where GroupNorm's gradient and the step take several times as long on bfloat16."""
+    return drive.to(dtype) if drive.is_cpu else drive
+
+
 class KuramotoLayer(nn.Module):
     """x <- unit(x + rotation(x) + y - <y, x> x), with y = J x + c, repeated `steps` times.
 
@@ -49,6 +54,7 @@ class KuramotoLayer(nn.Module):
     ) -> Tensor:
         """Evolves the NCHW state `x`, which is `given` if a user chose it. `AKOrN` explains the other arguments."""
         x = Unit.apply(x, self.oscillator_dim)
+        drive = _widened(drive, self.rotation.dtype)
         drive = self.drive_norm(drive).to(drive.dtype, memory_format=torch.channels_last)
         if self.drive_gain is not None:
             drive = self.drive_gain * drive
@@ -74,10 +80,8 @@ class KuramotoLayer(nn.Module):
 
     def _coupling_for(self, like: Tensor) -> Callable[..., Tensor]:
         """Maps x and c to J x + c."""
-        couple = operator(self.coupling, like, self.steps)
         if self.coupling_gain is None:
-            return couple
+            return operator(self.coupling, like, self.steps)
         kernel = cast(Tensor, self.coupling.weight)
         initial_norm = math.sqrt(len(kernel) / 3)  # PyTorch starts each filter at a mean squared norm of 1/3
-        scale = self.coupling_gain * initial_norm / kernel.norm()
-        return lambda x, drive: (scale * couple(x)).add_(drive)
+        return operator(self.coupling, like, self.steps, self.coupling_gain * initial_norm / kernel.norm())

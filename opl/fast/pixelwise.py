@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from neurobust.runtime.products import multiply
 from opl.fast import memory
 
 Kernel = Callable[..., Any]
@@ -53,7 +54,7 @@ def mix(x: Tensor, matrix: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not x.is_cpu:  # a GPU's mm may round to TF32
         return (x.unflatten(1, (-1, rows, 1)) * matrix).sum(2).flatten(1)
     wide, out = _repeated(matrix, channels), x.new_empty(pixels, channels // rows * columns)
-    torch.mm(x.reshape(-1, wide.shape[0]), wide, out=out.view(-1, wide.shape[1]))  # autocast leaves `out` calls alone
+    multiply(x.reshape(-1, wide.shape[0]), wide, out.view(-1, wide.shape[1]))
     return out
 
 

@@ -1,7 +1,9 @@
-"""A convolution as a few batched matrix products: tiles to planes, a product of channels in each plane, and back.
+"""A convolution as a few matrix products: tiles to planes, a product of channels in each plane, and back.
 
-Feature maps are (B, H, W, C). A CPU takes a few images and, unless they are small, one group of planes at a time, so
-that the products stay in cache. A GPU takes everything at once. Each `bmm` writes contiguously, or it would be slow.
+Feature maps are (B, H, W, C), tiles are (rows, columns, tiles, C) and planes are (planes, tiles, C), so every product
+reads and writes contiguously. A CPU takes a few images and, unless they are small, one group of planes at a time, so
+that the products stay in cache. A GPU takes everything at once. The arithmetic has the precision of the scheme, and
+maps are converted as they are cut into tiles and put together.
 """
 
 import math
@@ -10,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from neurobust.runtime.products import multiply
 from opl.fast import memory
 from opl.fast.schemes import Pair, Scheme, Tiling, Transform, Windows
 
@@ -35,11 +38,9 @@ def groups_at_once(tiling: Tiling, tiles: int, channels: int, blocks: bool) -> i
 
 def spectrum_of(weight: Tensor, scheme: Scheme) -> Tensor:
     """Turns an (out, in, k, k) kernel into (groups, planes of a group, in, out)."""
-    spectrum = memory.empty((*scheme.tiling.planes, *weight.shape[:2]), weight)
-    step = groups_at_once(scheme.tiling, weight.shape[0], weight.shape[1], in_blocks(weight))
-    for groups, planes in _analyse(_contiguous(weight.permute(0, 2, 3, 1)), scheme.taps, step):
-        spectrum[groups].flatten(0, 1).copy_(planes)
-    return spectrum.mT
+    taps = _copy(weight.flatten(2).flatten(0, 1).T, scheme.dtype).view(*weight.shape[2:], *weight.shape[:2])
+    ((_, planes),) = _analyse(taps, scheme.taps, scheme.tiling.planes[0])
+    return planes.unflatten(0, scheme.tiling.planes).mT
 
 
 def convolve(x: Tensor, spectrum: Tensor, scheme: Scheme, addends: Sequence[Tensor], result: Tensor) -> None:
@@ -47,7 +48,7 @@ def convolve(x: Tensor, spectrum: Tensor, scheme: Scheme, addends: Sequence[Tens
     for images, _, blocks in _planes(x, scheme, result):
         output = _Synthesis(scheme.synthesis, scheme.tiling.tile)
         for groups, planes in blocks:
-            output.add(_mix(planes, spectrum[groups].flatten(0, 1)))
+            output.add(_product(planes, spectrum[groups].flatten(0, 1)))
         _scatter(output.tiles, [addend[images] for addend in addends], result[images])
 
 
@@ -55,18 +56,19 @@ def gradients(gradient: Tensor, x: Tensor, spectrum: Tensor, adjoint: Scheme, by
     """The (out, in, k, k) gradient of the kernel of `convolve`. That of x shares its planes, and goes into `by_x`."""
     tiling, size = adjoint.tiling, adjoint.tiling.kernel_size
     counts = tiling.counts((x.shape[1], x.shape[2]))
-    total = memory.empty((gradient.shape[3], size, size, x.shape[3]), x).zero_()
+    precise = torch.promote_types(adjoint.dtype, torch.float32)
+    total = memory.empty((size, size, gradient.shape[3], x.shape[3]), x, dtype=precise).zero_()
     for images, step, blocks in _planes(gradient, adjoint, x, _GRADIENT_TILES):
-        of_x = _analyse(_gather(x[images], Windows(tiling.tile, tiling.tile), counts), adjoint.synthesis, step)
+        tiles = _gather(x[images], Windows(tiling.tile, tiling.tile), counts, adjoint.dtype)
         kernel, output = _Synthesis(adjoint.taps, (size, size)), _Synthesis(adjoint.synthesis, tiling.tile)
-        for (groups, planes), (_, x_planes) in zip(blocks, of_x, strict=True):
-            kernel.add(_mix(planes.mT, x_planes))
+        for (groups, planes), (_, x_planes) in zip(blocks, _analyse(tiles, adjoint.synthesis, step), strict=True):
+            kernel.add(_product(planes.mT, x_planes))
             if by_x is not None:
-                output.add(_mix(planes, spectrum[groups].flatten(0, 1).mT))
+                output.add(_product(planes, spectrum[groups].flatten(0, 1).mT))
         total += kernel.tiles
         if by_x is not None:
             _scatter(output.tiles, [], by_x[images])
-    return _contiguous(total.permute(0, 3, 1, 2))
+    return _copy(total.view(size**2, -1).T, precise).view(*total.shape[2:], size, size)
 
 
 def _planes(
@@ -78,48 +80,43 @@ def _planes(
     size = images_at_once(tiling, batch, (height, width), channels, least) if in_blocks(x) else batch
     step = groups_at_once(tiling, size * math.prod(counts), channels, in_blocks(x))
     for images in (slice(start, start + size) for start in range(0, batch, size)):
-        yield images, step, _analyse(_gather(x[images], tiling.windows, counts), scheme.analysis, step)
+        yield images, step, _analyse(_gather(x[images], tiling.windows, counts, scheme.dtype), scheme.analysis, step)
 
 
-def _gather(x: Tensor, windows: Windows, counts: Pair) -> Tensor:
-    """Cuts (B, H, W, C) into (tiles, rows, columns, C), with zeros past the edges."""
+def _gather(x: Tensor, windows: Windows, counts: Pair, dtype: torch.dtype) -> Tensor:
+    """Cuts maps into tiles, with zeros past the edges."""
     (batch, height, width, channels), (size, step, (top, left)) = x.shape, windows
     padded = (batch, (counts[0] - 1) * step[0] + size[0], (counts[1] - 1) * step[1] + size[1], channels)
     if x.shape != padded:
-        x, inner = memory.empty(padded, x).zero_(), x
+        x, inner = memory.empty(padded, x, dtype=dtype).zero_(), x
         x[:, top : top + height, left : left + width] = inner
-    return _contiguous(x.unfold(1, size[0], step[0]).unfold(2, size[1], step[1]).movedim(3, 5)).flatten(0, 2)
+    tiles = x.unfold(1, size[0], step[0]).unfold(2, size[1], step[1])
+    return _copy(tiles.permute(4, 5, 0, 1, 2, 3), dtype).flatten(2, 4)
 
 
 def _scatter(tiles: Tensor, addends: Sequence[Tensor], result: Tensor) -> None:
     batch, height, width, channels = result.shape
-    _, rows, columns, _ = tiles.shape
-    maps = tiles.view(batch, -1, math.ceil(width / columns), rows, columns, channels).transpose(2, 3)
+    rows, columns, _, _ = tiles.shape
+    maps = tiles.view(rows, columns, batch, -1, math.ceil(width / columns), channels).permute(2, 3, 0, 4, 1, 5)
     if height % rows or width % columns:
         maps = maps.flatten(3, 4).flatten(1, 2)[:, :height, :width]
-    if not addends:
+    if addends and maps.dtype == result.dtype:
+        first, *addends = addends
+        torch.add(maps, first.view(maps.shape), out=result.view(maps.shape))
+    else:
         result.view(maps.shape).copy_(maps)
-        return
-    torch.add(maps, addends[0].view(maps.shape), out=result.view(maps.shape))
-    for addend in addends[1:]:
+    for addend in addends:
         result.add_(addend)
 
 
 def _analyse(tiles: Tensor, transform: Transform, step: int) -> Iterator[tuple[slice, Tensor]]:
-    """Yields one group at a time or all at once, with their planes as (planes, tiles, C)."""
-    count, *_, channels = tiles.shape
-    each, positions = transform.within.shape
-    lines = tiles if transform.rows is None else _apply(transform.rows, tiles.flatten(2))
-    lines = lines.view(count, -1, positions, channels)
-    planes = memory.empty((count * step, each, channels), tiles)
-    by_plane = planes.view(count, -1, channels).transpose(0, 1)
-    for start in range(0, lines.shape[1], step):
-        _apply(transform.within, lines[:, start : start + step].flatten(0, 1), planes)
-        yield slice(start, start + step), by_plane
-
-
-def _mix(planes: Tensor, matrices: Tensor) -> Tensor:
-    return torch.bmm(planes, matrices, out=memory.empty((*planes.shape[:2], matrices.shape[2]), planes))
+    """Yields `step` groups at a time, with their planes."""
+    _, _, count, channels = tiles.shape
+    lines = tiles if transform.rows is None else _product(transform.rows, tiles.flatten(1))
+    lines = lines.view(-1, transform.within.shape[1], count * channels)
+    del tiles
+    for groups in (slice(start, start + step) for start in range(0, len(lines), step)):
+        yield groups, _product(transform.within.expand(step, -1, -1), lines[groups]).view(-1, count, channels)
 
 
 class _Synthesis:
@@ -131,27 +128,20 @@ class _Synthesis:
         self._rows, self._within, self._size, self._done = transform.rows, transform.within.T, size, 0
 
     def add(self, planes: Tensor) -> None:
-        (total, count, channels), (rows, columns) = planes.shape, self._size
-        if self._rows is None:
-            self.tiles = _apply(self._within, planes.transpose(0, 1)).view(count, rows, columns, channels)
-        elif total > (each := self._within.shape[1]):  # all groups, so the tiles can lie side by side in long rows
-            lines = _apply(self._within, planes.view(-1, each, count * channels)).view(len(self._rows), columns, -1)
-            self.tiles = _apply(self._rows.T, lines.transpose(0, 1)).unflatten(2, (count, -1)).permute(2, 1, 0, 3)
-        else:
-            if not self._done:
-                self._lines = memory.empty((len(self._rows), count, columns, channels), planes)
-            for part in self._within.chunk(2):
-                _apply(part, planes.transpose(0, 1), self._lines[self._done])
-                self._done += 1
-            if self._done == len(self._rows):
-                self.tiles = _apply(self._rows.T, self._lines.flatten(2).transpose(0, 1)).unflatten(2, (columns, -1))
+        (positions, each), (total, count, channels) = self._within.shape, planes.shape
+        groups, step = 1 if self._rows is None else len(self._rows) // 2, total // each
+        if not self._done:
+            self._lines = memory.empty((groups, positions, count * channels), planes)
+        multiply(self._within.expand(step, -1, -1), planes.view(step, each, -1), self._lines[self._done :][:step])
+        self._done += step
+        if self._done == groups:
+            lines = self._lines if self._rows is None else _product(self._rows.T, self._lines.view(2 * groups, -1))
+            self.tiles = lines.view(*self._size, count, channels)
 
 
-def _contiguous(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() else memory.empty(x.shape, x).copy_(x)
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return memory.empty(x.shape, x, dtype=dtype).copy_(x)
 
 
-def _apply(matrix: Tensor, stack: Tensor, out: Tensor | None = None) -> Tensor:
-    count, _, channels = stack.shape
-    out = memory.empty((count, len(matrix), channels), stack) if out is None else out
-    return torch.bmm(matrix.expand(count, -1, -1), stack, out=out)
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return multiply(left, right, memory.empty((*left.shape[:-1], right.shape[-1]), right))

@@ -16,6 +16,7 @@ from torch import Tensor
 Pair = tuple[int, int]  # rows, columns
 
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity; they round about as well as a direct convolution
+_COMPLEX_POINTS = (0, 1, -1, 1j, -1j)  # half precision holds their matrices exactly, and they magnify its rounding less
 
 # Two outputs at stride 2 from five products. The outer taps are a 2-tap kernel, for which three do (Karatsuba).
 _HALVING_TAPS = ((1, 0, 0), (1, 0, 1), (0, 0, 1), (0, 1, 0), (0, 1, 0))
@@ -47,11 +48,14 @@ class Tiling(NamedTuple):
     planes: Pair
 
     @classmethod
-    def of(cls, kernel_size: int, stride: int, size: Pair, side: int) -> "Tiling":
-        """A 3 x 3 kernel has its own tiles, and may have stride 2. A larger one gets at most `side` outputs a side."""
+    def of(cls, kernel_size: int, stride: int, size: Pair, side: int, half: bool = False) -> "Tiling":
+        """A 3 x 3 kernel has its own tiles, and may have stride 2. A larger one gets at most `side` outputs a side.
+
+        In `half` precision, Winograd's scheme has complex points, and so more planes.
+        """
         if kernel_size == 3:
-            window, tile = (6, 4) if stride == 1 else (5, 2)
-            return cls(3, stride, Windows((window, window), (4, 4), (1, 1)), (tile, tile), (1, window**2))
+            window, tile, each = (6, 4, 46 if half else 36) if stride == 1 else (5, 2, 25)
+            return cls(3, stride, Windows((window, window), (4, 4), (1, 1)), (tile, tile), (1, each))
         reach, (rows, columns) = kernel_size // 2, (math.ceil(n / math.ceil(n / side)) for n in size)
         top, left = reach * (rows < size[0]), reach * (columns < size[1])  # round a whole map there are only zeros
         windows = Windows((rows + 2 * top, columns + 2 * left), (rows, columns), (top, left))
@@ -83,6 +87,10 @@ class Scheme(NamedTuple):
     taps: Transform
     synthesis: Transform
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.taps.within.dtype
+
 
 @lru_cache(maxsize=256)
 def schemes(tiling: Tiling, dtype: torch.dtype, device: torch.device) -> tuple[Scheme, Scheme]:
@@ -97,7 +105,7 @@ def schemes(tiling: Tiling, dtype: torch.dtype, device: torch.device) -> tuple[S
         taps, doubling = _both_axes(_HALVING_TAPS), tiling._replace(windows=Windows((3, 3), (2, 2)), tile=(4, 4))
         there, back = ([_both_axes(matrix) for matrix in each] for each in (_HALVING, _HALVING_ADJOINT))
         return placed(tiling, there[0], taps, there[1]), placed(doubling, back[0], taps, back[1])
-    analysis, taps, synthesis = _winograd() if tiling.kernel_size == 3 else _fourier(tiling)
+    analysis, taps, synthesis = _winograd(tiling) if tiling.kernel_size == 3 else _fourier(tiling)
     return placed(tiling, analysis, taps, synthesis), placed(tiling, _mirrored(analysis), taps, _mirrored(synthesis))
 
 
@@ -121,12 +129,8 @@ def _fourier(tiling: Tiling) -> tuple[Transform, Transform, Transform]:
     def parts(z: Tensor) -> Tensor:
         return torch.stack([z.real, z.imag], 1)
 
-    def tripled(z: Tensor, *factors: complex) -> Tensor:
-        return torch.cat([factor * z for factor in factors])
-
     x_rows, w_rows, y_rows = waves(0, (_range(0, groups) + 0.5) / (2 * groups))
-    x, w, y = waves(1, _range(0, period) / period)
-    x, w, y = tripled(x, 1 - 1j, 1, -1j), tripled(w, 1, -1 - 1j, 1 - 1j), tripled(y, 1 + 1j, 1j, -1)
+    x, w, y = _tripled(*waves(1, _range(0, period) / period))
     down, across = groups**-0.5, period**-0.5  # shared between the way there and back, or float16 would overflow
     return (
         Transform(down * parts(x_rows), across * parts(x.conj())),
@@ -135,18 +139,34 @@ def _fourier(tiling: Tiling) -> tuple[Transform, Transform, Transform]:
     )
 
 
-def _winograd() -> tuple[Transform, Transform, Transform]:
-    """F(4 x 4, 3 x 3) of Lavin and Gray: the transpose of multiplying polynomials by their values at six points."""
-    points = torch.tensor(_POINTS, dtype=torch.float64, device="cpu")
+def _tripled(*transforms: Tensor) -> list[Tensor]:
+    """For complex planes of the input, kernel and output, three times as many whose real parts give their products."""
+    factors = (1 - 1j, 1, -1j), (1, -1 - 1j, 1 - 1j), (1 + 1j, 1j, -1)
+    return [torch.cat([factor * z for factor in each]) for z, each in zip(transforms, factors, strict=True)]
+
+
+def _winograd(tiling: Tiling) -> tuple[Transform, ...]:
+    """F(4 x 4, 3 x 3) of Lavin and Gray: the transpose of multiplying polynomials by their values at six points.
+
+    Complex points give planes in conjugate pairs, and one of each pair says everything (Meng and Brothers).
+    """
+    points = _POINTS if tiling.planes[1] == 36 else _COMPLEX_POINTS
 
     def values(terms: int) -> Tensor:
-        return torch.cat([points[:, None] ** _range(0, terms), (_range(0, terms) == terms - 1)[None]])
+        rows = [*([point**power for power in range(terms)] for point in points), [0] * (terms - 1) + [1]]
+        return torch.tensor(rows, dtype=torch.complex128, device="cpu")
 
-    return _both_axes(values(6).inverse().T), _both_axes(values(3)), _both_axes(values(4))
+    x, w, y = (torch.kron(each, each) for each in (values(6).inverse().T.contiguous(), values(3), values(4)))
+    sides = [down.imag or across.imag for down in (*points, 0) for across in (*points, 0)]  # a conjugate's is opposite
+    real, upper = (
+        [plane for plane, side in enumerate(sides) if test(side)] for test in (lambda s: s == 0, lambda s: s > 0)
+    )
+    paired = _tripled(x[upper], w[upper], 2 * y[upper])
+    return tuple(Transform(None, torch.cat([z[real], pairs]).real) for z, pairs in zip((x, w, y), paired, strict=True))
 
 
-def _both_axes(matrix: Tensor | tuple[tuple[int, ...], ...]) -> Transform:
-    along = torch.as_tensor(matrix, dtype=torch.float64, device="cpu").contiguous()
+def _both_axes(matrix: tuple[tuple[int, ...], ...]) -> Transform:
+    along = torch.tensor(matrix, dtype=torch.float64, device="cpu")
     return Transform(None, torch.kron(along, along))
 
 

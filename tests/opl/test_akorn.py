@@ -5,6 +5,7 @@ import torch
 from precision import LiveBytes
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from neurobust import InputError
 from opl import AKOrN, akorn, readout, reference
@@ -122,6 +123,22 @@ def test_they_match_on_cuda(compiled, n, side, monkeypatch):
     with torch.device("cuda"):
         assert_matches_the_plain_twin((3, 9, 14), n, 3, False, side)
     assert "cuda" in pixelwise.compiled_devices
+
+
+class NoReading(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket.__name__ not in ("equal", "_local_scalar_dense", "nonzero")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("training", [False, True])
+def test_a_pass_on_cuda_never_waits_to_read_a_value(training):
+    net, images = force(AKOrN(4, coupling_gain=2), 32).cuda().train(training), torch.rand(2, 3, 8, 8, device="cuda")
+    net(images)
+    with NoReading():
+        net(images.requires_grad_()).sum().backward()
+    assert images.grad.any()
 
 
 def test_a_model_that_the_user_compiles_gives_the_same():

@@ -49,6 +49,25 @@ def test_planes_round_about_as_finely_as_float32_allows(kernel_size):
     assert (rounded - exact).norm() / exact.norm() < 2e-6
 
 
+@pytest.mark.parametrize("kernel", [(3, 1), (3, 2), (9, 1)])
+def test_planes_in_bfloat16_keep_the_result_and_both_gradients_within_a_percent(kernel):
+    convolution, x = in_planes(16, 16, kernel[0], stride=kernel[1]), torch.randn(2, 16, 13, 16, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = convolution(x)
+    assert rounded.dtype == torch.bfloat16
+    gradient = torch.randn_like(rounded)
+    both = [(y, *torch.autograd.grad(y, [x, convolution.weight], gradient)) for y in (rounded, direct(convolution, x))]
+    assert all((ours - exact).norm() < 0.01 * exact.norm() for ours, exact in zip(*both, strict=True))
+
+
+@pytest.mark.parametrize("side", [0, 8])
+def test_a_float32_addend_is_not_rounded_under_autocast(side):
+    convolution, x, addend = in_planes(2, 2, 5, side), torch.randn(1, 2, 6, 6), torch.full((1, 2, 6, 6), 1001.0)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = operator(convolution, x)(x, addend)
+    assert_close(result, direct(convolution, x) + addend, rtol=0, atol=0.05)
+
+
 def test_float16_planes_hold_a_large_uniform_field():
     convolution, x = in_planes(2, 2, 9).half(), torch.ones(1, 2, 32, 32).half()
     convolution.weight.data.fill_(5)
@@ -105,6 +124,17 @@ def test_the_spectrum_is_made_once_while_the_weights_stay(monkeypatch):
 def test_planes_are_chosen_for_the_papers_coupling_and_not_for_one_narrow_image(device, dtype):
     assert costs.best_side(costs.Job((512, 128, 32, 32), 128, 9, 1, 3, True), dtype, device) == 32
     assert costs.best_side(costs.Job((1, 16, 32, 32), 16, 9, 1, 3, True), dtype, device) == 0
+
+
+def test_each_kind_of_cpu_chooses_by_its_own_prices(monkeypatch):
+    def side(avx512, dtype, channels):
+        monkeypatch.setattr(costs, "has_avx512", lambda: avx512)
+        return costs.best_side(costs.Job((64, channels, 16, 16), channels, 3, 1, 1, True), dtype, "cpu")
+
+    kinds = (False, torch.float32), (True, torch.float32), (True, torch.bfloat16)
+    choices = [tuple(side(*kind, channels) for channels in range(16, 257, 4)) for kind in kinds]
+    assert len(set(choices)) == 3
+    assert all(not each[0] and each[-1] for each in choices)  # direct if narrow, and planes if wide
 
 
 def test_a_large_image_does_not_need_a_large_spectrum():
