@@ -1,6 +1,6 @@
 """Joins a tensor that has lost its history, as in NumPy, to the earlier tensor that it most resembles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -11,16 +11,22 @@ _SURE, _LIKELY = 0.8, 0.15  # shares of the variance that a fit explains
 _MOST_CHANNELS = 256
 _FITTED_PIXELS = 16_384
 
+# Of images in [0, 1] before and after a step outside torch: a differentiable copy of that step, if it knows the step.
+Twin = Callable[[Tensor, Tensor], Tensor | None]
 
-def bridge(tensor: Tensor, anchors: Sequence[Tensor], window: int = 1) -> Tensor | None:
+
+def bridge(tensor: Tensor, anchors: Sequence[Tensor], window: int = 1, twin: Twin | None = None) -> Tensor | None:
     """The best linear prediction of `tensor` from an anchor or one image of it, or None if all are poor.
 
     Anchors are tried in order. They may differ from it in scale, in the order of axes, in channels and in size.
-    With a `window` above 1, each pixel of a map is predicted from a square of that side.
+    With a `window` above 1, each pixel of a map is predicted from a square of that side. A `twin` is tried first.
     """
     if tensor.numel() < 8 or tensor.is_complex():
         return None
     values, best, most = tensor.detach().float(), None, _LIKELY
+    for share, source, _ in (fit for anchor in anchors if twin for fit in _aligned(values, anchor)):
+        if twin and share > _LIKELY and (prediction := _through(twin, source, values)) is not None:
+            return prediction
     filtered = partial(_filtered, window=window)
     for fits in (_rescaled, filtered) if window == 1 else (filtered, _rescaled):
         for share, prediction in (fit for anchor in anchors for fit in fits(values, anchor)):
@@ -35,8 +41,8 @@ def _centred(rows: Tensor) -> Tensor:
     return rows - rows.mean(-1, keepdim=True)
 
 
-def _rescaled(values: Tensor, anchor: Tensor) -> Iterator[tuple[float, Tensor]]:
-    """The same numbers of values, up to one factor."""
+def _aligned(values: Tensor, anchor: Tensor) -> Iterator[tuple[float, Tensor, Tensor]]:
+    """Each way to lay the anchor, or one image of it, over the values: the share explained, that, and their ratio."""
     layouts = [anchor, anchor.movedim(-3, -1), anchor.movedim(-1, -3)] if anchor.ndim >= 3 else [anchor]
     wanted = _centred(values.flatten().to(anchor.device))
     for layout in layouts:
@@ -45,15 +51,37 @@ def _rescaled(values: Tensor, anchor: Tensor) -> Iterator[tuple[float, Tensor]]:
             centred = _centred(rows.detach())
             products, squares = centred @ wanted, centred.square().sum(1).clamp_min(1e-30)
             share, row = (products.square() / squares / wanted.square().sum().clamp_min(1e-30)).max(0)
-            yield float(share), (rows[row] * (products / squares)[row]).view(values.shape).to(values.device)
+            source, factor = rows[row].view(values.shape), (products / squares)[row]
+            yield float(share), source.to(values.device), factor.to(values.device)
+
+
+def _rescaled(values: Tensor, anchor: Tensor) -> Iterator[tuple[float, Tensor]]:
+    """The same numbers of values, up to one factor."""
+    return ((share, source * factor) for share, source, factor in _aligned(values, anchor))
+
+
+def _channels_last(maps: Tensor) -> bool:
+    return maps.ndim > 2 and maps.shape[-1] <= 4 < maps.shape[-3]
+
+
+def _through(twin: Twin, source: Tensor, values: Tensor) -> Tensor | None:
+    """The twin's prediction, for pictures in any order of axes, with pixels that run to 1 or to 255."""
+    if values.ndim not in (2, 3, 4) or min(source.min(), values.min()) < 0:
+        return None
+    last, (given, made) = _channels_last(values), (255 if each.max() > 2 else 1 for each in (source, values))
+    before, after = (each.movedim(-1, -3) if last else each for each in (source / given, values / made))
+    batch = (None,) * (4 - values.ndim)
+    if (prediction := twin(before[batch], after[batch])) is None:
+        return None
+    return made * (prediction.movedim(-3, -1) if last else prediction).reshape(values.shape)
 
 
 def _filtered(values: Tensor, anchor: Tensor, window: int) -> Iterator[tuple[float, Tensor]]:
     """Maps of any size, as a convolution of the resampled anchor. It is fitted on a few of them."""
     if values.ndim != anchor.ndim or values.ndim not in (3, 4) or values.shape[:-3] != anchor.shape[:-3]:
         return
-    source = anchor.movedim(-1, -3) if anchor.shape[-1] <= 4 < anchor.shape[-3] else anchor
-    last = values.shape[-1] <= 4 < values.shape[-3]
+    source = anchor.movedim(-1, -3) if _channels_last(anchor) else anchor
+    last = _channels_last(values)
     maps = (values.movedim(-1, -3) if last else values).to(anchor.device)
     if max(maps.shape[-3], source.shape[-3]) > _MOST_CHANNELS or min(maps.shape[-2:]) < 4:
         return

@@ -18,11 +18,14 @@ from neurobust.inspection.rules import (
     Finite,
     HardStep,
     Iterates,
+    Jpeg,
     Loop,
     Quiet,
+    RankFilter,
     Rule,
     Saturation,
     Selection,
+    Staircase,
     Unrolled,
 )
 from neurobust.inspection.straight_through import straight_through
@@ -189,17 +192,21 @@ def candidates(target: Target, masked: bool = False) -> Iterator[Repair]:
         yield Repair((*joined, *rounding, Iterates()))
         if not target.trace.costly:
             yield Repair((*joined, Unrolled(), *rounding))
-    if any(site.call in EXPORTS for site in target.trace.sites):
+    if exports := any(site.call in EXPORTS for site in target.trace.sites):
         yield Repair((Cut(5), *rounding))
     if base:
         yield from (Repair(base), Repair(joined + rounding), Repair(base).softened(1 / 9))
+    if exports:  # a twin that does not fit gives the gradient of a repair above, and so never races
+        yield from (Repair((*joined, *rounding, twin())) for twin in (Jpeg, RankFilter))
+    if any(site.call in Staircase.calls for site in target.trace.sites):
+        yield Repair((*joined, Staircase(), *rounding))
     if shows(Saturation) or shows(HardStep):
         yield Repair(base, soft_forward=True).softened(1 / 9)
     if joined and present:  # the model's own `detach` may be a straight-through estimator
         yield Repair(soft)
     if shows(Saturation):
         yield Repair((*joined, *rounding, Saturation(0)))
-    if shows(Quiet) and not (shows(Loop) or target.hints.gradients):
+    if target.trace.draw_sizes and not (shows(Loop) or target.hints.gradients):
         yield Repair((*base, Quiet()))
     if base or masked or target.hints.objectives:
         yield Repair(hint=BPDA)

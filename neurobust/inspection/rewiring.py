@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from neurobust.inspection.bridge import bridge
+from neurobust.inspection.bridge import Twin, bridge
 from neurobust.inspection.calls import BACKWARD, DRAWS, EXPORTS, ByTensor, Call, in_custom_function, name_of, tensors_in
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ class Rewiring(TorchFunctionMode):
         uses: How often each loop's weight has been used.
         heat: Multiplies the rules' temperatures.
         window: Above 0, the gradient is carried past `detach` and `no_grad`, and past NumPy by a filter this wide.
+        twin: A differentiable copy of one kind of step outside torch, to use where it fits.
         stride: Above 0, the gradient is kept at one in so many steps of an inner optimisation.
         blend: The share of each proxy's own value in the forward pass. Above 0, the logits are no longer the model's.
         unrolls: Whether the model's own gradients get proxies too.
@@ -67,6 +68,7 @@ class Rewiring(TorchFunctionMode):
         self._passes_left, self._variables, self._gradients = trace.backward_passes, list[Tensor](), list[Tensor]()
         self.heat, self.window, self.stride, self.unrolls = 1.0, int(self._aside), 0, False
         self.blend = 0.0
+        self.twin: Twin | None = None
         for rule in rules:
             rule.begin(self)
 
@@ -235,6 +237,8 @@ class Rewiring(TorchFunctionMode):
             if (variable or self._anchors) and not (self.follows(tensor) or tensor in self._tried):
                 self._tried[tensor] = True
                 with torch.enable_grad():
-                    proxy = bridge(tensor, [*self._anchors[:1], self._images, *self._anchors[1:9]], self.window)
+                    proxy = bridge(
+                        tensor, [*self._anchors[:1], self._images, *self._anchors[1:9]], self.window, self.twin
+                    )
                 if proxy is not None or (variable and self.unrolls):
                     self._proxies[tensor] = tensor.detach().clone().requires_grad_() if proxy is None else proxy

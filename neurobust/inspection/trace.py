@@ -26,7 +26,7 @@ from neurobust.inspection.calls import (
 )
 from neurobust.inspection.rules import RULES, Cut, Iterates, Loop, Quiet, Rule
 from neurobust.runtime.devices import uncompiled
-from neurobust.runtime.seeds import generator_states
+from neurobust.runtime.seeds import OUTSIDE_GENERATORS, generator_states
 
 _TORCH, _HERE = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 
@@ -100,11 +100,15 @@ class _Tracing(TorchFunctionMode):
         self._paths, self._count = {id(module): path for path, module in model.named_modules()}, len(images)
         self._made = ByTensor[bool]()
         self._outside: _Origin | None = None
+        self._undrawn = {library: state() for library, state in OUTSIDE_GENERATORS.items()}
         self.trace.weights = set(map(id, (*model.parameters(), *model.buffers())))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, name_of(func), args, kwargs or {})
         inputs, self.trace.calls = call.tensors, self.trace.calls + 1
+        for library, state in list(self._undrawn.items()):  # such a draw shows only at the next call of torch
+            if OUTSIDE_GENERATORS[library]() != state and self._note(Quiet, library, True):
+                del self._undrawn[library]
         for each in inputs:  # what torch has not made may have come back from NumPy
             if self._outside is not None and each not in self._made and id(each) not in self.trace.weights:
                 self.origins[each] = self._outside
@@ -117,7 +121,12 @@ class _Tracing(TorchFunctionMode):
         before = generator_states(inputs[0].device)[0] if call.name in SOMETIMES_DRAWS else None
         result = call.run()
         outputs = list(tensors_in(call.input if call.in_place else result))
-        if self._outside and call.name in ("tensor", "as_tensor", "asarray") and not inputs and result.numel() > 4:
+        if (
+            self._outside
+            and call.name in ("tensor", "as_tensor", "asarray", "new_tensor")
+            and not inputs
+            and result.numel() > 4
+        ):
             self.origins[result] = self._outside
         for each in outputs:
             self._made[each] = True

@@ -3,12 +3,18 @@
 import pickle
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+# For each global generator outside torch, its state in a form that can be compared.
+OUTSIDE_GENERATORS: dict[str, Callable[[], Any]] = {
+    "numpy.random": lambda: pickle.dumps(np.random.get_state()),
+    "random": random.getstate,
+}
 
 
 def derive_seed(*parts: object) -> int:
@@ -40,6 +46,5 @@ def generator_states(device: torch.device) -> tuple[Any, ...]:
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     return (
         [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_device)],
-        pickle.dumps(np.random.get_state()),
-        random.getstate(),
+        *(state() for state in OUTSIDE_GENERATORS.values()),
     )

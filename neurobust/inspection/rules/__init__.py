@@ -4,10 +4,13 @@ from neurobust.inspection.rules.base import Rule
 from neurobust.inspection.rules.cuts import Cut
 from neurobust.inspection.rules.draws import Quiet
 from neurobust.inspection.rules.finite import Finite
+from neurobust.inspection.rules.jpeg import Jpeg
 from neurobust.inspection.rules.loops import Loop
 from neurobust.inspection.rules.optimisation import Iterates, Unrolled
+from neurobust.inspection.rules.ranks import RankFilter
 from neurobust.inspection.rules.saturation import Saturation
 from neurobust.inspection.rules.selection import Selection
+from neurobust.inspection.rules.staircase import Staircase
 from neurobust.inspection.rules.steps import ROUNDING, HardStep
 
 __all__ = [
@@ -17,11 +20,14 @@ __all__ = [
     "Finite",
     "HardStep",
     "Iterates",
+    "Jpeg",
     "Loop",
     "Quiet",
+    "RankFilter",
     "Rule",
     "Saturation",
     "Selection",
+    "Staircase",
     "Unrolled",
 ]
 

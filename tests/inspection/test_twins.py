@@ -1,0 +1,111 @@
+"""Differentiable copies of steps that run outside torch, against the real steps."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from scipy import ndimage
+from torch import nn
+from torch.testing import assert_close
+
+from neurobust import evaluate
+from neurobust.attacks import Target
+from neurobust.inspection.repairs import Repair
+from neurobust.inspection.rules import Cut, HardStep, Jpeg, Quiet, RankFilter, Staircase, jpeg
+from neurobust.inspection.rules.staircase import staircase
+from tests.inspection.test_repairs import Behind, gradient_of
+from tests.miniature import Linear
+
+
+def pictures(channels=3, height=20, width=24):
+    smooth = F.interpolate(torch.rand(3, channels, 4, 4), (height, width), mode="bilinear")
+    return (255 * (0.2 + 0.5 * smooth + 0.1 * torch.rand_like(smooth))).round() / 255
+
+
+def compressed(images, qualities=(75, 75, 75), **settings):
+    decoded = []
+    for pixels, quality in zip((255 * images).round().byte().permute(0, 2, 3, 1).numpy(), qualities, strict=False):
+        Image.fromarray(pixels.squeeze()).save(file := io.BytesIO(), "JPEG", quality=quality, **settings)
+        decoded.append(np.asarray(Image.open(file)).reshape(pixels.shape))
+    return torch.tensor(np.stack(decoded)).permute(0, 3, 1, 2) / 255
+
+
+@pytest.mark.parametrize(
+    ("channels", "codec"),
+    [
+        (3, compressed),
+        (1, compressed),
+        (3, lambda x: compressed(x, (20, 50, 90))),
+        (3, lambda x: compressed(x, subsampling=0)),
+        (3, lambda x: compressed(x.flip(1)).flip(1)),
+    ],
+)
+def test_the_copy_of_jpeg_finds_the_codecs_settings(channels, codec, device):
+    before = pictures(channels)
+    after = codec(before)
+    copy = jpeg._twin(before.to(device), after.to(device), 0.1).cpu()
+    assert (copy - after).square().mean() < 0.15 * (before - after).square().mean()
+
+
+def outside(function):
+    return lambda x: torch.from_numpy(function(x.detach().cpu().numpy())).to(x.device)
+
+
+def gradients(function, images, *rules):
+    target = Target.of(Behind(function, nn.Flatten()), images, 8)
+    return [Repair((Cut(), *each)).applied(target) for each in ((), *((rule,) for rule in rules))]
+
+
+@pytest.mark.parametrize("step", [lambda x: ndimage.gaussian_filter(x, (0, 0, 1, 1)), np.sqrt])
+def test_no_copy_stands_in_for_another_step(step, digits):
+    images = (digits.test[:3][0] + 0.1 * torch.rand(3, 1, 28, 28)).clamp(0, 1)
+    plain, *copies = (gradient_of(each, images)[1] for each in gradients(outside(step), images, Jpeg(), RankFilter()))
+    assert all(torch.equal(plain, each) for each in copies)
+
+
+@pytest.mark.parametrize("side", [3, 5])
+def test_a_cold_copy_of_a_median_filter_has_the_medians_gradient(side, device):
+    images = (pictures() + 0.004 * torch.rand(3, 3, 20, 24)).to(device).requires_grad_()
+    step = outside(lambda x: ndimage.median_filter(x, (1, 1, side, side), mode="nearest"))
+    guide = gradients(step, images.detach(), RankFilter(1e-7))[1]
+    windows = F.unfold(F.pad(images, [side // 2] * 4, "replicate"), side).view(3, 3, side**2, -1)
+    (expected,) = torch.autograd.grad(windows.median(2).values.sum(), images)
+    assert_close(guide.gradient(images.detach(), lambda logits, index: logits.sum(1))[1], expected)
+
+
+def test_a_staircase_runs_from_rounding_to_the_identity():
+    x = torch.arange(-20, 20) / 7
+    assert_close(staircase(x, 1e-3), x.round())
+    assert_close(staircase(x, 30), x, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("rounding", "jump"), [(torch.round, 0.5), (torch.floor, 1.0), (torch.ceil, 1.0)])
+def test_the_slope_of_rounding_lies_at_its_jump(rounding, jump):
+    images = (jump + torch.tensor([0.01, 0.45])).repeat(3, 1, 2, 1) / 2
+    target = Target.of(Behind(lambda x: rounding(2 * x), nn.Flatten()), images, 8)
+    guide = Repair((Staircase(), HardStep(0))).applied(target)
+    near, far = guide.gradient(images, lambda logits, index: logits.sum(1))[1][0, 0, 0]
+    assert near > 4 and far < 0.5
+
+
+def test_the_audit_gets_further_through_jpeg_than_the_identity_does():
+    torch.manual_seed(1)
+    net, images = nn.Sequential(nn.Flatten(), nn.Linear(480, 2, bias=False)), pictures(1).repeat(4, 1, 1, 1)
+    model = Behind(lambda x: 40 * (compressed(x.detach(), [30] * len(x)) - 0.5), net)
+    report = evaluate(model, images, model(images).argmax(1), "quick", eps=2 / 255, progress=False)
+    assert "JPEG" in report.findings[0].bypassed
+
+
+@pytest.mark.parametrize(("library", "draw"), [("random", random.random), ("numpy.random", np.random.rand)])
+def test_a_draw_outside_torch_has_its_place_in_the_trace(library, draw):
+    target = Target.of(Behind(lambda x: x * draw(), Linear(3)), torch.rand(4, 1, 6, 6), 8)
+    assert [(site.rule, site.call, site.file) for site in target.trace.sites] == [(Quiet, library, __file__)]
+
+
+def test_the_trace_follows_numpy_into_new_tensor():
+    model = Behind(lambda x: x.new_tensor(np.sqrt(x.detach().numpy())), Linear(3))
+    assert Target.of(model, torch.rand(4, 1, 6, 6), 8).trace.shows(Cut)
