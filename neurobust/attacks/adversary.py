@@ -1,7 +1,7 @@
 """The attack inside adversarial training."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from neurobust.attacks import losses
 from neurobust.attacks.race import best_gradient
 from neurobust.errors import InputError
 from neurobust.inspection.frozen import frozen_eval
+from neurobust.inspection.repairs import Repair
 from neurobust.inspection.target import Target
 from neurobust.runtime.seeds import seeded
 from neurobust.runtime.settings import at_least
@@ -46,7 +47,7 @@ class Adversary:
         threat, clean = Threat.parse(self.norm, self.eps), images.float()
         x = threat.random_start(clean)
         with torch.enable_grad(), frozen_eval(network, clean[:2]) as (frozen, state):
-            guide = vars(self).setdefault("_studied", _Studied()).guide_for(frozen, clean, labels, threat)
+            guide = vars(self).setdefault("_studied", _Studied()).guide_for(network, frozen, clean, labels, threat)
             for weight in state.weights if not guide.trace.backward_passes else ():
                 weight.requires_grad_(False)
             for _ in range(self.steps):
@@ -60,18 +61,26 @@ class Adversary:
 class _Studied:
     """The latest network under attack, and its best gradient."""
 
-    model: nn.Module | None = None
-    guide: Target | None = None
+    network: nn.Module | None = None
+    target: Target | None = None
+    repair: Repair = field(default_factory=Repair)
     batches: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Studied, ()
 
-    def guide_for(self, model: nn.Module, images: Tensor, labels: Tensor, threat: Threat) -> Target:
-        """It is sought again after 1, 4, 16, 64 batches and so on, since training changes which gradient is best."""
-        self.model, self.batches = model, self.batches + 1 if model is self.model else 1
-        if self.guide is None or math.log(self.batches, 4) % 1 == 0:
-            with seeded(self.batches, images.device):
-                target = Target.of(model, images, len(images), labels.cpu(), lasting=True)
-                self.guide = best_gradient(target, images, labels, threat).applied(target)
-        return replace(self.guide, batch_size=len(images))
+    def guide_for(
+        self, network: nn.Module, frozen: nn.Module, images: Tensor, labels: Tensor, threat: Threat
+    ) -> Target:
+        """It is sought again after 1, 4, 16, 64 batches and so on, since training changes which gradient is best.
+
+        `frozen` is the network, or a new float32 copy of it if its weights are in half precision.
+        """
+        self.network, self.batches = network, self.batches + 1 if network is self.network else 1
+        due = math.log(self.batches, 4) % 1 == 0
+        with seeded(self.batches, images.device):
+            if due or self.target is None or self.target.model is not frozen:
+                self.target = Target.of(frozen, images, len(images), labels.cpu(), lasting=True)
+            if due:
+                self.repair = best_gradient(self.target, images, labels, threat)
+        return self.repair.applied(replace(self.target, batch_size=len(images)))

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import losses
+from neurobust.attacks.precision import rounding_error
 from neurobust.inspection.target import Loss, Target
+from neurobust.runtime.devices import worth_a_look
 from neurobust.threats import Threat, per_image
 
 _ANNEALED_SHARE = 0.7  # of the steps, by which an annealed backward pass has become the exact one
@@ -27,7 +29,7 @@ def anneal(target: Target, step: int, steps: int) -> None:
 def stop_margin(target: Target, images: Tensor, labels: Tensor) -> Tensor:
     """For each image, the margin beyond which neither rounding nor another draw is likely to undo an error."""
     logits = target.logits(images, 8)
-    rounding = 1e-3 * logits.std(-1).mean(0)
+    rounding = 1e-3 * logits.std(-1).mean(0) + rounding_error(target, images)
     return (rounding + 4 * losses.margin(logits, labels).std(0, correction=0)).nan_to_num(0)
 
 
@@ -42,13 +44,13 @@ def ascend(
     draws: int = 1,
     momentum: float = 0.0,
     enough: Tensor | None = None,
-    smoothing: float = 0.0,
+    noisy: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """x <- project(x + step eps steepest(v)), where v is the running mean of the normalised gradient.
 
     Args:
         enough: A margin for each image at which work on it stops.
-        smoothing: Judges points by a running mean of the margin that keeps this share, so that no lucky draw decides.
+        noisy: The margins are too noisy to choose by. It keeps the last point, and stops by their running mean.
 
     Returns:
         The point after any step that had the largest margin, averaged over all draws, and that margin.
@@ -61,24 +63,25 @@ def ascend(
         anneal(target, step, len(step_sizes))
         return target.gradient(x, lambda logits, index: loss(logits, active[index]), draws)
 
-    logits, gradient = slope(0)
-    margin = losses.margin(logits, labels).mean(0).nan_to_num(0, 0, 0)
+    gradient = slope(0)[1]
     for step, size in enumerate(step_sizes, 1):
-        # Pixels that the box holds back would otherwise use up an L2 step.
-        gradient = gradient.nan_to_num_(0).masked_fill_(torch.where(gradient < 0, x <= 0, x >= 1), 0)
+        gradient = gradient.nan_to_num_(0)
         velocity.lerp_(gradient.div_(per_image(gradient.flatten(1).abs().mean(1)).clamp_min(1e-37)), 1 - momentum)
-        x = threat.project(x + size * threat.eps * threat.steepest(velocity), images)
+        # Pixels that the box holds back would otherwise use up an L2 step.
+        direction = velocity.masked_fill(torch.where(velocity < 0, x <= 0, x >= 1), 0)
+        x = threat.project(x + size * threat.eps * threat.steepest(direction), images)
         logits, gradient = slope(step) if step < len(step_sizes) else (target.logits(x, draws), gradient)
         latest = losses.margin(logits, labels).mean(0).nan_to_num(math.inf)
-        margin = latest.lerp(margin, smoothing) if smoothing else latest
-        kept, kept_margin = torch.where(per_image(margin >= kept_margin), x, kept), margin.maximum(kept_margin)
-        if enough is not None and not (going := margin <= enough).all():
+        if noisy:
+            kept, kept_margin = x, latest.lerp(kept_margin.nan_to_num(0, 0, 0), 0.5)
+        else:
+            kept, kept_margin = torch.where(per_image(latest >= kept_margin), x, kept), latest.maximum(kept_margin)
+        if enough is None or not worth_a_look(step, x.device):
+            continue
+        if len(rows := torch.where(kept_margin <= enough)[0]) < len(active):
             best[active], best_margin[active] = kept, kept_margin
-            (rows,) = torch.where(going)
-            state = (active, images, labels, enough, x, velocity, gradient, margin, kept, kept_margin)
-            active, images, labels, enough, x, velocity, gradient, margin, kept, kept_margin = (
-                each[rows] for each in state
-            )
+            state = (active, images, labels, enough, x, velocity, gradient, kept, kept_margin)
+            active, images, labels, enough, x, velocity, gradient, kept, kept_margin = (each[rows] for each in state)
             if not len(active):
                 break
     best[active], best_margin[active] = kept, kept_margin

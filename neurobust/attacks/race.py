@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import ascent, losses
+from neurobust.attacks.precision import seeded_gradient
 from neurobust.attacks.repaired import Repaired
 from neurobust.inspection.repairs import Repair, candidates
-from neurobust.inspection.target import Loss, Target
+from neurobust.inspection.target import Target
 from neurobust.runtime.seeds import seeded
 from neurobust.threats import Threat
 
@@ -38,10 +39,10 @@ class Lap(NamedTuple):
 def _usable(repairs: Iterable[Repair], target: Target, images: Tensor, labels: Tensor) -> list[Repair]:
     """Those that run, leave the logits as they are, and give a gradient that no earlier one gives."""
     usable, gradients = [], list[Tensor]()
-    own_logits, own = _seeded_gradient(target, images, losses.untargeted(labels))
+    own_logits, own = seeded_gradient(target, images, labels)
     for repair in dict.fromkeys(repairs):
         try:
-            logits, gradient = _seeded_gradient(repair.applied(target), images, losses.untargeted(labels))
+            logits, gradient = seeded_gradient(repair.applied(target), images, labels)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a repair is a guess about someone else's code
@@ -57,12 +58,12 @@ def _usable(repairs: Iterable[Repair], target: Target, images: Tensor, labels: T
 
 def anneals(target: Target, images: Tensor, labels: Tensor, threat: Threat) -> bool:
     """Whether the annealed backward pass runs in this model and, all but cold, is the model's own."""
-    loss, points = losses.untargeted(labels), threat.random_start(images)
+    points = threat.random_start(images)
     try:
         guide = Repair(annealed=True).guide(target, images, threat, heat=1e-4)
         ascent.anneal(guide, 0, 1)
         own, annealed = (
-            _seeded_gradient(each, points, loss)[1].nan_to_num(0, 0, 0).flatten() for each in (target, guide)
+            seeded_gradient(each, points, labels)[1].nan_to_num(0, 0, 0).flatten() for each in (target, guide)
         )
     except torch.OutOfMemoryError:
         raise
@@ -72,11 +73,6 @@ def anneals(target: Target, images: Tensor, labels: Tensor, threat: Threat) -> b
     return not comparable or bool(
         torch.cosine_similarity(own / own.abs().max(), annealed / own.abs().max(), dim=0) > 0.8
     )
-
-
-def _seeded_gradient(target: Target, images: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
-    with seeded(0, images.device):
-        return target.gradient(images, loss)
 
 
 def _lap(

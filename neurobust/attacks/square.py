@@ -1,5 +1,6 @@
 """Square (Andriushchenko et al.): random search on the model's outputs alone."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,9 +14,10 @@ from neurobust.attacks.ascent import stop_margin
 from neurobust.attacks.base import Access, Attack
 from neurobust.errors import InputError
 from neurobust.inspection.target import Target
+from neurobust.runtime.devices import worth_a_look
 from neurobust.runtime.seeds import seeded
 from neurobust.runtime.settings import at_least
-from neurobust.threats import Linf, Threat
+from neurobust.threats import Linf, Threat, per_image
 
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # shares of the run at which the square's area halves
 
@@ -52,9 +54,10 @@ class Square(Attack):
             logits = target.logits((images + changes).clamp_(0, 1).flatten(0, 1), self.draws)
             return losses.margin(logits.unflatten(1, (len(changes), -1)), labels).mean(0).nan_to_num(math.inf)
 
-        margin, asked = margins_at(change[None])[0], 0
+        margin, asked, turns = margins_at(change[None])[0], 0, itertools.count()
         while asked < self.queries:
-            if not (going := margin <= enough).all():
+            look = worth_a_look(next(turns), images.device)
+            if look and len(going := torch.where(margin <= enough)[0]) < len(active):
                 found[active] = images + change
                 active, images, labels = active[going], images[going], labels[going]
                 change, margin, enough = change[going], margin[going], enough[going]
@@ -74,14 +77,14 @@ class Square(Attack):
                     proposed, chosen = margins_at(proposals).max(0)
             else:
                 proposed, chosen = margins_at(proposals).max(0)
-            (better,) = torch.where(proposed > margin)
-            change[better], margin = proposals[chosen[better], better], torch.maximum(margin, proposed)
+            best = proposals.take_along_dim(per_image(chosen)[None], 0)[0]
+            change, margin = torch.where(per_image(proposed > margin), best, change), torch.maximum(margin, proposed)
         found[active] = images + change
         return found
 
 
 def _signs(like: Tensor, width: int = 1) -> Tensor:
-    return 2 * torch.randint(2, (*like.shape[:2], 1, width)).to(like) - 1
+    return 2 * torch.randint(2, (*like.shape[:2], 1, width), device=like.device).to(like) - 1
 
 
 def _window(images: Tensor, side: int) -> tuple[slice, ...]:
@@ -96,8 +99,7 @@ def _stripes(images: Tensor, eps: float) -> Tensor:
 def _linf_square(images: Tensor, change: Tensor, side: int, eps: float) -> Tensor:
     window, patch, proposal = _window(images, side), eps * _signs(images), change.clone()
     unchanged = (change[window] == patch).flatten(1).all(1)
-    patch[unchanged] *= -1  # or the query would be wasted
-    proposal[window] = patch
+    proposal[window] = torch.where(per_image(unchanged), -patch, patch)  # or the query would be wasted
     return proposal
 
 
@@ -107,7 +109,7 @@ def _unit(x: Tensor) -> Tensor:
 
 def _dipole(side: int, like: Tensor) -> Tensor:
     """A bump beside a dent, of length 1, with a random sign for each image and channel."""
-    position = (torch.arange(side).to(like) + 0.5) / side
+    position = (torch.arange(side, device=like.device).to(like) + 0.5) / side
     across = torch.sin(2 * math.pi * position) if side > 1 else torch.ones_like(position)
     shape = torch.outer(across, torch.sin(math.pi * position)) ** 3
     return _unit(_signs(like) * (shape.T if torch.rand(()) < 0.5 else shape))

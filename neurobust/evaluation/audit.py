@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from neurobust.attacks import PGD, Attack, Distilled, Square
+from neurobust.attacks.precision import survives_bfloat16
 from neurobust.attacks.race import Lap, anneals, race
 from neurobust.attacks.repaired import Repaired
 from neurobust.attacks.together import Together
+from neurobust.evaluation import rounds
 from neurobust.evaluation.probe import Probe, discrete_attacks, run_probe
+from neurobust.evaluation.rounds import Round, gaps_of, ranks_of
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.inspection.repairs import Repair
 
 _ON_SURROGATE = PGD(14, draws=4, targets=3, momentum=0.25)
 _RACE_IMAGES = 16
 _SAMPLE = 24  # the images on which a stage must earn its budget
-# The rounds of the targeted search: steps, the largest gap aimed at, the least share of the images, heat, and restarts.
-_ROUNDS = ((15, 0.5, 0.3, 1.0, 1), (50, 0.25, 0.1, 1.4, 1), (150, 0.12, 0.02, 0.7, 1), (200, 0.05, 0.0, 1.0, 2))
-# The same for a random model: steps, the largest gap, classes for each image, and draws.
-_RANDOM_ROUNDS = ((30, 0.5, 3, 1), (60, 0.3, 1, 1), (100, 0.2, 1, 2))
+_LONGEST_IN_BFLOAT16 = 50  # steps. Longer runs are for images so close that its rounding would matter
 
 
 class Audit:
@@ -34,7 +34,7 @@ class Audit:
     def __init__(self, state: WorstCase, probe: Probe, effort: float) -> None:
         self.state, self.probe, self.effort, self.target = state, probe, effort, state.context.target
         self.laps: list[Lap] = []
-        self._anneals = False
+        self._anneals = self._bfloat16 = False
 
     def quick(self) -> None:
         """The race, and one run with its winner."""
@@ -72,12 +72,14 @@ class Audit:
         sample = context.take(left[torch.linspace(0, len(left) - 1, min(_RACE_IMAGES, len(left))).long()])
         target, masked = context.target_for(left), not self.probe.informative
 
-        def run() -> tuple[bool, list[tuple[Any, ...]]]:
+        def run() -> tuple[bool, bool, list[tuple[Any, ...]]]:
             sound = target.trace.costly or anneals(target, sample[0][:4], sample[1][:4], context.threat)
             laps = race(target, *sample, context.threat, masked, sound)
-            return sound, [(lap.repair.as_data(), *lap[1:]) for lap in laps]
+            best, points = laps[0].repair if laps else Repair(), context.threat.random_start(sample[0][:8])
+            rough = survives_bfloat16(best.applied(target), points, sample[1][:8])
+            return sound, rough, [(lap.repair.as_data(), *lap[1:]) for lap in laps]
 
-        self._anneals, laps = context.work.once("race", run)
+        self._anneals, self._bfloat16, laps = context.work.once("race", run)
         self.laps = [Lap(Repair.from_data(repair), *figures) for repair, *figures in laps]
 
     def _winners(self) -> list[Repair]:
@@ -92,8 +94,9 @@ class Audit:
 
     def _first_run(self, least: bool = False) -> None:
         repair = self._winners()[0]
-        steps = self._scaled(20 if self.target.random or self.laps else 8, 8)
-        self._while_it_yields(_name("PGD", repair), Repaired(repair, min(steps, 60)), _SAMPLE if least else None)
+        steps = self._scaled(20 if self.target.random or (self.laps and not self.target.trace.costly) else 8, 8)
+        attack = self._in_its_type(Repaired(repair, min(steps, 60)))
+        self._while_it_yields(_name("PGD", repair), attack, _SAMPLE if least else None)
 
     def _gradients(self, least: bool = False) -> bool:
         """Runs the gradient attacks, and says whether the best gradient describes the model."""
@@ -120,10 +123,10 @@ class Audit:
             return trusted
         if self.target.habits.batch_dependent and not costly:
             self._together(replace(best, annealed=self._anneals))
-        elif costly or not graded:
+        elif not graded or (costly and (self.target.random or self.target.habits.batch_dependent)):
             self._lengthen(best)
         else:
-            self._narrow([best, *(each for each in others[:1] if each.rules or each.hint)])
+            self._narrow([best, *(each for each in others if each.rules or each.hint)])
         return trusted
 
     def _gained(self, repair: Repair) -> bool:
@@ -139,77 +142,50 @@ class Audit:
             ):
                 break
 
-    def _gaps(self) -> Tensor:
-        """For each image and rival class, the lead that is still missing, as a share of what attacks have gained."""
-        state, left = self.state, self.state.unbroken()
-        gains = state.leads.amax(1) - state.clean_leads.amax(1)
-        gaps = torch.full_like(state.leads, math.inf)
-        gaps[left] = (
-            -state.leads[left] / gains[left].maximum(gains[left].median()).clamp_min(1e-30)[:, None] if len(left) else 0
-        )
-        return gaps
-
     def _narrow(self, repairs: list[Repair]) -> None:
         """Successive halving over pairs of an image and a wrong class: the closer, the longer the run."""
-        if self.target.random:
-            for turn, (steps, reach, classes, draws) in enumerate(_RANDOM_ROUNDS):
-                self._round(repairs[turn % len(repairs)], steps, reach, classes=classes, draws=draws)
+        if self.target.random or self.target.trace.costly:
+            for turn, each in enumerate(rounds.RANDOM if self.target.random else rounds.COSTLY):
+                self._round(repairs[turn == 1 and len(repairs) > 1], each)
             return
         wider = 2 if self.laps else 1  # a repair's gradient is a rougher guide than an honest one
-        self._round(repairs[0], 4, None)
+        self._round(repairs[0], rounds.OPENING)
         gains, promise = [], math.inf
-        for steps, reach, share, heat, restarts in _ROUNDS:
-            before = self._gaps()
-            gains.append(
-                self._round(repairs[0], steps, wider * min(reach, promise), share, heat=heat, restarts=restarts)
-            )
+        for each in rounds.DETERMINISTIC:
+            before = gaps_of(self.state)
+            gains.append(self._round(repairs[0], replace(each, reach=wider * min(each.reach, promise))))
             # Where longer runs have stopped making progress, only the very closest are worth another.
-            if steps > _ROUNDS[0][0] and not self.laps and len(progress := self._progress(before)):
+            if len(gains) > 1 and not self.laps and len(progress := self._progress(before)):
                 promise = 6 * float(progress.quantile(0.9)) + 0.005
         for turn in range(1, 5 if self.laps else 1):  # rough landscapes go on yielding to new starts
-            if not (any(gains[-3:]) or turn < len(repairs)):
+            if not (any(gains[-5:]) or turn < len(repairs)):
                 break
-            gains += [0, self._round(repairs[turn % len(repairs)], 100, 0.5, heat=(0.7, 1.4)[turn % 2])]
+            gains += [0, self._round(repairs[turn % len(repairs)], Round(100, 0.5, heat=(0.7, 1.4)[turn % 2]))]
 
     def _progress(self, before: Tensor) -> Tensor:
         """How much of each gap the latest stage closed, among those that it aimed at."""
         aims = self.state.outcomes[-1].stage.aims
-        closed = before - self._gaps().nan_to_num(posinf=0)
+        closed = before - gaps_of(self.state).nan_to_num(posinf=0)
         return closed.new_empty(0) if aims is None else closed[aims & before.isfinite()].clamp_min(0)[:100_000]
 
-    def _round(
-        self,
-        repair: Repair,
-        steps: int,
-        reach: float | None,
-        share: float = 0,
-        classes: int = 9,
-        restarts: int = 1,
-        **settings: Any,
-    ) -> float:
-        """Aims at the classes whose gap is within reach, and at the best class of at least this share of the images."""
-        gaps, root = self._gaps(), math.sqrt(self.effort)  # effort goes half to steps, and half to restarts
-        nearest, ranks, more = gaps.amin(1, keepdim=True), gaps.argsort(dim=1, stable=True).argsort(1), max(root, 1)
-        if reach is None:  # no class has been aimed at yet, so an image's best stands for all its classes
-            aims = (nearest < more) | ((ranks < 3) & nearest.isfinite())
-        else:
-            closest = nearest.argsort(dim=0, stable=True).argsort(0) < min(share * more, 1) * nearest.isfinite().sum()
-            aims = (gaps < reach * more**0.5) & (ranks < classes) & (
-                (ranks == 0) | (nearest > -0.1 * self.target.random)
-            ) | closest & (ranks == 0)
-        if not aims.any():
+    def _round(self, repair: Repair, settings: Round) -> float:
+        """Returns its gain."""
+        if not (aims := settings.aims(self.state, self.effort)).any():
             return 0
-        steps = max(round(steps * min(self.effort, root)), min(steps, 8))
-        attack = Repaired(repair, steps, True, restarts=round(restarts * more) if steps > 50 else 1, **settings)
-        name = _name(f"Targeted PGD, {steps} steps", repair)
-        outcome = self.state.try_attack(Stage(name, attack, torch.where(aims.any(1))[0], aims, likely_better=True))
-        return float(outcome.gains.sum())
+        attack, (images,) = self._in_its_type(settings.attack(repair, self.effort)), torch.where(aims.any(1))
+        name = _name(f"{'Continued' if attack.onward else 'Targeted'} PGD, {attack.steps} steps", repair)
+        stage = Stage(name, attack, images, aims if attack.targeted else None, likely_better=True)
+        return float(self.state.try_attack(stage).gains.sum())
+
+    def _in_its_type(self, attack: Repaired) -> Repaired:
+        rough = self._bfloat16 and (attack.steps <= _LONGEST_IN_BFLOAT16 or self.target.random)
+        return replace(attack, bfloat16=rough and attack.repair == self._winners()[0])
 
     def _lengthen(self, repair: Repair) -> None:
         """Where margins say little or passes are dear, each longer run must be earned by the one before."""
         costly = self.target.trace.costly
         for steps, classes in ((20, 2), (40, 0)) if costly else ((20, 3), (60, 0), (100, 3), (200, 0)):
-            ranks = self._gaps().argsort(dim=1, stable=True).argsort(1)
+            ranks = ranks_of(gaps_of(self.state))
             attack = Repaired(repair, self._scaled(steps), classes > 0, 1 + (steps > 40))
             name = _name(f"{'Targeted ' * (classes > 0)}PGD, {attack.steps} steps", repair)
             gained = self._while_it_yields(
@@ -221,6 +197,8 @@ class Audit:
     def _square(self, trusted: bool) -> bool:
         """Whether Square, which has no gradient to be fooled by, does better than the attacks that have."""
         state, slow = self.state, self.target.trace.costly or self.probe.noisy
+        if trusted and self.target.trace.costly:  # the few queries that it could afford would tell nothing
+            return False
         before, closest = state.margins.mean(1), state.unbroken()[:8]
         queries = self._scaled(40 if slow else 100 if trusted else 400)
         gained = self._while_it_yields("Square", Square(queries), 8 if trusted or slow else _SAMPLE)

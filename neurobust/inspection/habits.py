@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from neurobust.errors import InputError
+from neurobust.inspection.calls import DRAWS, Call, name_of
 from neurobust.inspection.hints import Hints, gather
 from neurobust.inspection.outputs import as_logits
 from neurobust.inspection.state import Snapshot
 from neurobust.inspection.trace import Trace, trace
+from neurobust.runtime.devices import uncompiled
 from neurobust.runtime.seeds import seeded
 
 Logits = Callable[[Tensor], Tensor]
@@ -34,6 +37,7 @@ class Habits:
         batch_dependent: Its answer for an image depends on the others in the batch.
         differentiable: It takes an input that requires a gradient, and its backward pass runs.
         reentrant: That pass needs `backward`, and refuses `autograd.grad`.
+        channels_last: It gives the same answers to images in that memory layout, in which a CPU is quicker.
     """
 
     probabilities: bool
@@ -44,6 +48,7 @@ class Habits:
     batch_dependent: bool
     differentiable: bool = True
     reentrant: bool = False
+    channels_last: bool = False
 
     def gradient(self, loss: Tensor, inputs: Tensor) -> Tensor:
         if not self.reentrant:
@@ -107,6 +112,7 @@ def study(
     habits = Habits(probabilities, random, ignores_seeds, shared, remembers and not ignores_seeds, dependent)
     with seeded(0, sample.device):
         habits, hints = _with_backward(habits, function, sample, first), gather(model, function, sample, first)
+    habits = replace(habits, channels_last=not found.costly and _takes_channels_last(habits, function, sample))
     counting, resets = False, resets and not lasting
     return function, first.shape[1], hints, found, habits
 
@@ -139,3 +145,31 @@ def _with_backward(habits: Habits, function: Logits, sample: Tensor, first: Tens
             if habits.ignores_seeds or torch.allclose(logits, first, atol=0.05 * float(first.std())):
                 return tried
     return replace(habits, differentiable=False)
+
+
+class _DrawsInOrder(TorchFunctionMode):
+    """A seed gives each element the same draw, however its tensor lies in memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(func, name_of(func), args, kwargs or {})
+        return (call.mapped(Tensor.contiguous) if call.name in DRAWS and not call.in_place else call).run()
+
+
+def _takes_channels_last(habits: Habits, function: Logits, sample: Tensor) -> bool:
+    """A model may refuse that layout in `view`, going forward or backward, or misread it outside torch."""
+
+    def logits_for(images: Tensor) -> Tensor:
+        with seeded(0, images.device), uncompiled(), _DrawsInOrder():
+            return function(images)
+
+    other = sample.contiguous(memory_format=torch.channels_last)
+    if sample.device.type != "cpu" or other.is_contiguous():
+        return False
+    try:
+        usual, logits = logits_for(sample).detach(), logits_for(other.requires_grad_(habits.differentiable))
+        with seeded(0, sample.device):  # once more, as it will be called
+            if (again := function(other)).requires_grad and other.requires_grad:
+                habits.gradient(again[:, 0].sum(), other)
+    except Exception:  # it is someone else's code, and runs in the usual layout
+        return False
+    return torch.allclose(logits, usual, atol=(0.02 if habits.random else 1e-4) * float(usual.std()))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from neurobust.inspection.annealing import Annealing
 from neurobust.inspection.habits import Habits, study
 from neurobust.inspection.hints import Hints
 from neurobust.inspection.trace import Trace
+from neurobust.runtime.devices import bfloat16_where_fast
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # of a chunk's logits, and the index of each one's image
 _T = TypeVar("_T")
@@ -31,6 +33,7 @@ class Target:
         passes: Images that have gone `forward` and `backward`.
         differentiable: Whether `function` can take an input that requires a gradient.
         annealing: The temperatures of its backward pass, if that is annealed.
+        bfloat16: Whether it runs under autocast, which only a search may do.
         company: If answers depend on the batch, the batch that each call is made in, with its images in their places.
     """
 
@@ -46,6 +49,7 @@ class Target:
     differentiable: bool
     annealing: Annealing | None = None
     company: Tensor | None = None
+    bfloat16: bool = False
     _halvings: list[int] = field(default_factory=lambda: [0])  # of the batch, after running out of memory
 
     @classmethod
@@ -86,7 +90,11 @@ class Target:
         return logits
 
     def _counted(self, images: Tensor) -> Tensor:
-        logits, count = self.function(images if self.differentiable else images.detach()).float(), len(images)
+        # A deterministic model is scored exactly as its user calls it. A random one's draws swamp any rounding.
+        if self.habits.channels_last and (images.requires_grad or self.random):
+            images = images.contiguous(memory_format=torch.channels_last)
+        with bfloat16_where_fast(images.device) if self.bfloat16 else nullcontext():
+            logits, count = self.function(images if self.differentiable else images.detach()).float(), len(images)
         self.passes["forward"] += count
         if not (self.differentiable and images.requires_grad):
             return logits.detach()

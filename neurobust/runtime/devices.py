@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+_STEPS_BETWEEN_WAITS = 8
+
 
 @contextmanager
 def attack_modes(device: torch.device) -> Iterator[None]:
@@ -49,11 +51,18 @@ def uncompiled() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for that type."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def bfloat16_where_fast(device: torch.device) -> AbstractContextManager[Any]:
     """Autocast on a device that has the instructions for it. Its cache would outlive an optimiser's step here."""
-    native = (
-        torch.cpu._is_avx512_bf16_supported()
-        if device.type == "cpu"
-        else device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    )
-    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if native else nullcontext()
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if has_bfloat16(device) else nullcontext()
+
+
+def worth_a_look(step: int, device: torch.device) -> bool:
+    """Whether a loop should read its results at this step. To read from a GPU, the host must wait for it."""
+    return device.type == "cpu" or step % _STEPS_BETWEEN_WAITS == 0
