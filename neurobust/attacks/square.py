@@ -124,11 +124,12 @@ def _tiles(images: Tensor, eps: float) -> Tensor:
 
 
 def _l2_square(images: Tensor, change: Tensor, side: int, eps: float) -> Tensor:
-    """Empties two squares, and puts all the budget that is then free into a new pattern in the first."""
+    """Empties one square and all or part of another, and refills the first with all the budget that is then free."""
     filled, emptied = _window(images, side), _window(images, side)
     pattern = _unit(_dipole(side, images) + _unit(change[filled]) * torch.rand(()).item())
     proposal = (images + change).clamp_(0, 1) - images
-    proposal[filled] = proposal[emptied] = 0
+    proposal[emptied] *= max(2 * torch.rand(()).item() - 1, 0)  # if only whole shares moved, the search would stall
+    proposal[filled] = 0
     free = (eps**2 - proposal.square().sum((1, 2, 3), keepdim=True)).clamp_min(0)
     proposal[filled] = pattern * (free / images.shape[1]).sqrt()
     return proposal
