@@ -69,8 +69,7 @@ def as_on_a_gpu() -> Iterator[None]:
     with (
         patch.object(costs, "best_side", lambda job, *_: 32 if job.kernel_size > 3 else 0),
         patch.object(akorn, "_cpu_autocast_pays", lambda: True),
-        patch.object(kuramoto, "_widened", lambda drive, _: drive),
-        patch.object(F, "group_norm", lambda x, *rest: torch.group_norm(x.float(), *rest)),  # as CUDA's autocast does
+        patch.object(kuramoto, "_normalised", lambda norm, drive, _: norm(drive.float()).to(drive.dtype)),
         TensorCores(),
     ):
         yield

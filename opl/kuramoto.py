@@ -8,13 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from opl.fast.circle import Turn
-from opl.fast.convolution import Convolution, operator
+from opl.fast.convolution import Convolution, is_stock, operator
+from opl.fast.grouping import GroupNormInBlocks
 from opl.fast.spheres import Step, Unit
 
+_WORTH_BLOCKS = 2**20  # elements
 
-def _widened(drive: Tensor, dtype: torch.dtype) -> Tensor:
-    """Undoes autocast on a CPU, where GroupNorm's gradient and the step take several times as long on bfloat16."""
-    return drive.to(dtype) if drive.is_cpu else drive
+
+def _normalised(norm: nn.Module, drive: Tensor, dtype: torch.dtype) -> Tensor:
+    """A CPU takes it back to the weights' `dtype` under autocast, as the step would be slower on bfloat16."""
+    if drive.is_cpu and is_stock(norm, nn.GroupNorm) and norm.affine and drive.numel() >= _WORTH_BLOCKS:
+        return GroupNormInBlocks.apply(drive, norm.weight, norm.bias, norm.num_groups, norm.eps)
+    drive = drive.to(dtype) if drive.is_cpu else drive
+    return norm(drive).to(drive.dtype, memory_format=torch.channels_last)
 
 
 class KuramotoLayer(nn.Module):
@@ -54,8 +60,7 @@ class KuramotoLayer(nn.Module):
     ) -> Tensor:
         """Evolves the NCHW state `x`, which is `given` if a user chose it. `AKOrN` explains the other arguments."""
         x = Unit.apply(x, self.oscillator_dim)
-        drive = _widened(drive, self.rotation.dtype)
-        drive = self.drive_norm(drive).to(drive.dtype, memory_format=torch.channels_last)
+        drive = _normalised(self.drive_norm, drive, self.rotation.dtype)
         if self.drive_gain is not None:
             drive = self.drive_gain * drive
         couple = self._coupling_for(x)

@@ -12,6 +12,7 @@ from opl.fast.normalising import after_norm_and_relu
 from opl.fast.spheres import Lengths
 
 _WORTH_FUSING = 2**18  # elements
+_HALF_FUSES_LATER = 16  # times; on half-precision maps, torch's own kernels lose only once they need fresh pages
 
 
 class _Block(nn.ModuleList):
@@ -34,8 +35,8 @@ class _Block(nn.ModuleList):
     def _on_activated(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         norm, relu = self[0], self[1]
         usual = is_stock(norm, nn.BatchNorm2d) and norm.affine and norm.track_running_stats and is_stock(relu, nn.ReLU)
-        precise = x.dtype in (torch.float32, torch.float64)
-        if usual and precise and x.is_cpu and x.numel() >= _WORTH_FUSING:
+        least = _WORTH_FUSING if x.dtype.itemsize > 2 else _HALF_FUSES_LATER * _WORTH_FUSING
+        if usual and cast(Tensor, norm.weight).dtype.itemsize > 2 and x.is_cpu and x.numel() >= least:
             return after_norm_and_relu(function, cast(nn.BatchNorm2d, norm), x)
         return function(relu(norm(x)))
 

@@ -1,4 +1,7 @@
-"""BatchNorm and ReLU in one pass, for large maps on a CPU, where torch's own take three times as long."""
+"""BatchNorm and ReLU in one pass, for large maps on a CPU, where torch's own take three times as long.
+
+Half-precision maps are worked on in the precision of the weights.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,14 +30,17 @@ def _activated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def _through_relu(
-    result: Tensor, gradient: Tensor, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor | None
+    result: Tensor, gradient: Tensor, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor | None, scaled: bool
 ) -> Tensor | None:
-    torch.ops.aten.threshold_backward.grad_input(gradient, torch.addcmul(shift, x, scale), 0, grad_input=result)
-    return None if mean is None else torch.stack([result.sum(0), (x - mean).mul_(result).sum(0)])
+    x, passed = x.to(scale.dtype), result if result.dtype == scale.dtype else torch.empty_like(x, dtype=scale.dtype)
+    torch.ops.aten.threshold_backward.grad_input(gradient, torch.addcmul(shift, x, scale), 0, grad_input=passed)
+    sums = None if mean is None else torch.stack([passed.sum(0), (x - mean).mul_(passed).sum(0)])
+    result.copy_(passed.mul_(scale) if scaled else passed)
+    return sums
 
 
 def _through_statistics(gradient: Tensor, x: Tensor, scale: Tensor, slope: Tensor, offset: Tensor) -> None:
-    torch.addcmul(offset, gradient, scale, out=gradient).addcmul_(x, slope)
+    torch.addcmul(torch.addcmul(offset, x, slope), gradient, scale, out=gradient)
 
 
 class _Activate(torch.autograd.Function):
@@ -54,14 +60,12 @@ class _Activate(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, shift, mean, deviation = ctx.saved_tensors
         by_x, summing = maps_like(x), ctx.of_batch or any(wanted(ctx, 2))
-        sums = run(_through_relu, [by_x], [gradient, x], scale, shift, mean if summing else None)
+        sums = run(_through_relu, [by_x], [gradient, x], scale, shift, mean if summing else None, not ctx.of_batch)
         by_bias, by_weight = (sums[0], sums[1] / deviation) if summing else (None, None)
         if ctx.of_batch:
             share = scale * (x.shape[1] / x.numel())
             slope = -share * by_weight / deviation
             run(_through_statistics, [by_x], [x], scale, slope, -share * by_bias - slope * mean)
-        else:
-            by_x.mul_(scale[:, None, None])
         return by_weight, by_bias, by_x, None, None, None
 
 

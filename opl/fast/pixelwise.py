@@ -5,7 +5,7 @@ its sums over the pixels, if it has any. A CPU runs it on blocks that fit the ca
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -38,9 +38,15 @@ def run(kernel: Kernel, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *co
             warnings.warn(f"AKOrN runs uncompiled and slower, as torch.compile failed: {cause}", stacklevel=1)
     if device != "cpu" or size <= _CPU_BLOCK:
         return kernel(*maps, *constants)
-    pixels = max(_CPU_BLOCK // maps[0].shape[1], 1)
+    pixels = max(_CPU_BLOCK // max(each.shape[1] for each in maps), 1)
     sums = [kernel(*block, *constants) for block in zip(*(each.split(pixels) for each in maps), strict=True)]
     return None if sums[0] is None else torch.stack(sums).sum(0)
+
+
+def in_cache(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same few images of each tensor at a time, as many as fit a CPU's cache."""
+    images = max(_CPU_BLOCK // maps[0][0].numel(), 1)
+    return zip(*(each.split(images) for each in maps), strict=True)
 
 
 def maps_like(x: Tensor, channels: int | None = None, dtype: torch.dtype | None = None) -> Tensor:

@@ -56,8 +56,7 @@ def gradients(gradient: Tensor, x: Tensor, spectrum: Tensor, adjoint: Scheme, by
     """The (out, in, k, k) gradient of the kernel of `convolve`. That of x shares its planes, and goes into `by_x`."""
     tiling, size = adjoint.tiling, adjoint.tiling.kernel_size
     counts = tiling.counts((x.shape[1], x.shape[2]))
-    precise = torch.promote_types(adjoint.dtype, torch.float32)
-    total = memory.empty((size, size, gradient.shape[3], x.shape[3]), x, dtype=precise).zero_()
+    precise, total = torch.promote_types(adjoint.dtype, torch.float32), None
     for images, step, blocks in _planes(gradient, adjoint, x, _GRADIENT_TILES):
         tiles = _gather(x[images], Windows(tiling.tile, tiling.tile), counts, adjoint.dtype)
         kernel, output = _Synthesis(adjoint.taps, (size, size)), _Synthesis(adjoint.synthesis, tiling.tile)
@@ -65,10 +64,14 @@ def gradients(gradient: Tensor, x: Tensor, spectrum: Tensor, adjoint: Scheme, by
             kernel.add(_product(planes.mT, x_planes))
             if by_x is not None:
                 output.add(_product(planes, spectrum[groups].flatten(0, 1).mT))
-        total += kernel.tiles
+        share = kernel.tiles if kernel.tiles.dtype == precise else _copy(kernel.tiles, precise)
+        total = share if total is None else total.add_(share)
         if by_x is not None:
             _scatter(output.tiles, [], by_x[images])
-    return _copy(total.view(size**2, -1).T, precise).view(*total.shape[2:], size, size)
+    assert total is not None
+    by_weight = memory.empty((*total.shape[2:], size, size), total)  # autograd would copy a view
+    by_weight.view(-1, size**2).copy_(total.view(size**2, -1).T)
+    return by_weight
 
 
 def _planes(

@@ -8,9 +8,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from neurobust import InputError
-from opl import AKOrN, akorn, readout, reference
+from opl import AKOrN, akorn, kuramoto, readout, reference
 from opl.fast import memory, pixelwise, planes
 from opl.fast.convolution import Convolution
+from opl.fast.grouping import GroupNormInBlocks
+from opl.fast.normalising import after_norm_and_relu
 from tests.paths import FIXTURES
 from tests.reference.akorn import PlainAKOrN
 
@@ -86,6 +88,7 @@ def test_energies_and_every_gradient_match_the_plain_twin(shape, n, layers, shar
 @pytest.mark.parametrize("n", [2, 4])
 def test_they_match_in_many_small_blocks_of_reused_memory(n, monkeypatch):
     monkeypatch.setattr(readout, "_WORTH_FUSING", 0)
+    monkeypatch.setattr(kuramoto, "_WORTH_BLOCKS", 0)
     monkeypatch.setattr(planes, "_CPU_WHOLE", 0)
     monkeypatch.setattr(pixelwise, "_CPU_BLOCK", 100)
     monkeypatch.setattr(planes, "images_at_once", lambda *_: 2)
@@ -224,6 +227,24 @@ def test_bfloat16_autocast_stays_near_float32(side, monkeypatch):
     logits.sum().backward()
     assert relative_error(logits.float(), net(images)) < 0.05
     assert all(p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in net.parameters())
+
+
+@pytest.mark.parametrize("kind", ["batch", "running", "group"])
+def test_the_norms_of_large_bfloat16_maps_round_only_their_results(kind, monkeypatch):
+    monkeypatch.setattr(pixelwise, "_CPU_BLOCK", 1000)
+    norm = (torch.nn.GroupNorm(3, 6) if kind == "group" else torch.nn.BatchNorm2d(6)).train(kind != "running")
+    torch.nn.init.normal_(norm.weight), torch.nn.init.normal_(norm.bias)
+    twin, x = copy.deepcopy(norm), (torch.randn(5, 6, 8, 9) + 3).bfloat16().requires_grad_()
+    if kind == "group":
+        ours, exact = GroupNormInBlocks.apply(x, norm.weight, norm.bias, 3, norm.eps), twin(x.float())
+    else:
+        ours, exact = after_norm_and_relu(torch.clone, norm, x), twin(x.float()).relu()
+    gradient = torch.randn_like(x)
+    both = [
+        (y, *torch.autograd.grad(y, [x, *each.parameters()], gradient)) for y, each in ((ours, norm), (exact, twin))
+    ]
+    assert all(relative_error(*pair) < 0.01 for pair in zip(*both, strict=True))
+    assert_close(norm.state_dict(), twin.state_dict())
 
 
 def test_a_cpu_without_bfloat16_computes_the_features_in_float32(monkeypatch):
