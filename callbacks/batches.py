@@ -1,20 +1,21 @@
 """Gathers the first images of an evaluation loop, in order and each once, whatever the number of ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from neurobust.callbacks.termination import terminable
-from neurobust.errors import InputError
-from neurobust.inspection.context import checked_images
+from neurobust.data.batches import unpacked
+from neurobust.data.store import ImageStore, images_at_once
+from neurobust.inspection.context import checked_images, checked_labels
 from neurobust.report.page import Page
+from neurobust.runtime.jobs import from_every_rank
 from neurobust.storage.files import new_folder
 
 
@@ -36,13 +37,19 @@ class ImageCallback(Callback):
 
     def preview(self, trainer: Trainer, model: LightningModule, batch: Any) -> None:
         """Sees the first batch before the model's own step does, and refuses what the evaluator would."""
-        if not isinstance(batch, Sequence) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
-            raise InputError(f"The callback needs batches of (images, labels), not {type(batch).__name__}.")
-        checked_images(batch[0])
+        checked_images(self.unpack(batch)[0])
+
+    def unpack(self, batch: Any) -> tuple[Tensor, Any]:
+        """A batch's images and labels."""
+        return unpacked(batch)
 
     def use(self, trainer: Trainer, model: LightningModule, images: Tensor, labels: Tensor) -> None:
         """Runs on every rank, with the same images on the CPU."""
         raise NotImplementedError
+
+    def use_stored(self, trainer: Trainer, model: LightningModule, images: ImageStore, labels: Tensor) -> None:
+        """Override this in place of `use` if the images need not all be in memory."""
+        self.use(trainer, model, images[:], labels)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.check(pl_module, stage == TrainerFn.FITTING)
@@ -64,17 +71,22 @@ class ImageCallback(Callback):
         if batch_idx == dataloader_idx == 0 and (self._seen is not None or self.every_n_epochs != 0):
             self.preview(trainer, pl_module, batch)  # in the sanity check, if there is one, and so before any training
         if self._seen is not None and dataloader_idx == 0:
-            self._seen.add(batch)
+            self._seen.add(self.unpack(batch))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._seen is not None:
-            gathered, self._seen = self._seen.gather(first_loader(trainer), trainer.world_size > 1), None
+            gathered, self._seen = self._seen.stored(first_loader(trainer), trainer.world_size > 1), None
             with terminable(trainer):
-                self.use(trainer, pl_module, *gathered)
+                self.use_stored(trainer, pl_module, *gathered)
 
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_batch_start = on_validation_batch_start
-    on_test_epoch_end = on_validation_epoch_end
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_validation_epoch_start(trainer, pl_module)
+
+    def on_test_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_batch_start(*args, **kwargs)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_validation_epoch_end(trainer, pl_module)
 
 
 def publish(trainer: Trainer, result: Page) -> None:
@@ -96,29 +108,41 @@ class FirstImages:
     """Is given this rank's batches, and keeps as many as `limit` needs."""
 
     def __init__(self, limit: int | None) -> None:
-        self._limit, self._count = limit, 0
-        self._batches: list[tuple[Tensor, Tensor]] = []
+        self._limit, self._labels = limit, list[int]()
+        self._images: ImageStore | None = None
 
     def add(self, batch: Any) -> None:
-        if self._limit is None or self._count < self._limit:
-            self._batches.append((batch[0].to("cpu", copy=True), batch[1].to("cpu", copy=True)))
-            self._count += len(batch[1])
+        wanted = len(batch[0]) if self._limit is None else self._limit - len(self._labels)
+        if wanted > 0:
+            images = checked_images(batch[0][:wanted])
+            self._images = ImageStore(images.shape[1:]) if self._images is None else self._images
+            self._images.append(images)
+            self._labels += checked_labels(batch[1], len(batch[0]))[:wanted].tolist()
 
     def gather(self, loader: Any, distributed: bool) -> tuple[Tensor, Tensor]:
         """The same images and labels on every rank."""
-        shares: list[Any] = [self._batches]
-        if distributed:
-            shares *= dist.get_world_size()
-            dist.all_gather_object(shares, self._batches)
+        images, labels = self.stored(loader, distributed)
+        return images[:], labels
+
+    def stored(self, loader: Any, distributed: bool) -> tuple[ImageStore, Tensor]:
+        """As `gather`, with few images in memory at a time."""
+        if not distributed:
+            assert self._images is not None
+            return self._images, torch.tensor(self._labels)
+        shares = from_every_rank((self._labels, None if self._images is None else self._images[0]))
+        first, limit = shares[0][1], self._limit
         sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-        limit = self._limit
         if isinstance(sampler, DistributedSampler):
             total = len(sampler.dataset)  # type: ignore[arg-type]
             limit = min(limit or total, total)  # its padding comes last
-        elif all(share and torch.equal(share[0][0], shares[0][0][0]) for share in shares):
+        elif all(share[0] == shares[0][0] and torch.equal(share[1], first) for share in shares):
             shares = shares[:1]  # every rank has read the whole loader
-        images, labels = (torch.cat([batch[part] for share in shares for batch in share]) for part in (0, 1))
-        # Rank r holds images r, r + ranks, and so on.
-        places = [torch.arange(sum(len(batch[1]) for batch in share)) for share in shares]
-        order = torch.cat(places).argsort(stable=True)[:limit]
-        return images[order], labels[order]
+        images, labels, step = ImageStore(first.shape), list[int](), images_at_once(first.shape)
+        for start in range(0, max(len(share[0]) for share in shares), step):
+            parts = from_every_rank(() if self._images is None else self._images[start : start + step])
+            for row in range(max(map(len, parts))):  # rank r holds images r, r + ranks, and so on
+                for part, (classes, _) in zip(parts, shares, strict=False):
+                    if row < len(part) and (limit is None or len(labels) < limit):
+                        images.append(part[row, None])
+                        labels.append(classes[start + row])
+        return images, torch.tensor(labels)

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from neurobust.callbacks import KNNProbe, Robustness
+from neurobust.cli.shorthand import config_in_full, flags_in_full
 from neurobust.configs import presets
 from neurobust.errors import InputError
 from neurobust.runtime.settings import OWN_PACKAGES, class_path, describe, without
@@ -33,6 +34,7 @@ class CommandLine:
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self.command, self.fitting, words = arguments[0], arguments[0] != "validate", iter(arguments[1:])
+        self.words = list(arguments)
         self.configs: list[dict[str, Any]] = []
         self.flags: list[str] = []
         for word in words:
@@ -42,6 +44,9 @@ class CommandLine:
             else:
                 read_here = flag.lstrip("-").rpartition(".")[2] in (*_CLASS_KEYS, "ckpt_path", "weights")
                 self.flags += [flag, value] if equals and read_here else [word]
+        own_weights = self._path("weights") is not None
+        self.configs = [config_in_full(config, own_weights) for config in self.configs]
+        self.flags = flags_in_full(self.flags, own_weights)
 
     def named_classes(self) -> set[str]:
         """The classes that the user named, on the command line or in a config. These are trusted."""

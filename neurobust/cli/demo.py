@@ -57,6 +57,8 @@ def run_demo(folder: Path) -> Comparison:
             subject=Subject(title, "MNIST", "test", checkpoint=str(folder / key / "last.ckpt")),
         )
         report.save(folder / key)
+        if report.typed.stopped:
+            raise KeyboardInterrupt
         return report
 
     with quiet_lightning(logging.WARNING):

@@ -32,8 +32,11 @@ def _validation(figure: Figure, seed: int, root: Path, data: list[str], further:
 
 
 def _words(name: str, text: str) -> list[str]:
+    """Quotes group words. A backslash stands for itself, as in a path on Windows."""
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters, words.escape = True, "", ""
     try:
-        return shlex.split(text)
+        return list(words)
     except ValueError as error:
         raise InputError(f"--{name} cannot be split into arguments: {error}.") from error
 

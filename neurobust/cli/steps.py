@@ -44,12 +44,14 @@ class Step:
 
     @property
     def report(self) -> Report | None:
+        """One that Ctrl-C cut short does not count."""
         found = self._newest("report.json")
-        return None if found is None else Report.load(found)
+        report = None if found is None else Report.load(found)
+        return None if report is None or report.typed.stopped == "interrupted" else report
 
     @property
     def done(self) -> bool:
-        return self.checkpoint.is_file() or self._newest("report.json") is not None
+        return self.checkpoint.is_file() or self.report is not None
 
     @property
     def arguments(self) -> list[str]:
@@ -59,7 +61,7 @@ class Step:
         return [*words, "--trainer.default_root_dir", str(self.folder), *resume]
 
     def __str__(self) -> str:
-        return shlex.join(["neurobust", *self.arguments])
+        return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(["neurobust", *self.arguments])
 
     def outstanding(self) -> list["Step"]:
         """What must still run for it to be done, in order. A finished step needs none of its sources."""

@@ -23,11 +23,12 @@ from neurobust.callbacks.termination import TERMINATED
 from neurobust.cli.arguments import TRACKED, CommandLine, class_names_in
 from neurobust.cli.flops import training_cost
 from neurobust.cli.parser import NOISE, Parser
-from neurobust.cli.run_folder import callbacks_for, listed, run_folder
-from neurobust.data import ImageData, own, published  # noqa: F401  # so that --data takes bare class names
+from neurobust.cli.run_folder import SaveConfig, callbacks_for, listed, run_folder
+from neurobust.data import ImageData, datasets, own, published  # noqa: F401  # so that --data takes bare class names
 from neurobust.errors import InputError
 from neurobust.notices import quiet_lightning, quiet_writers
-from neurobust.runtime.settings import OWN_PACKAGES, arguments_of, describe, is_own, record
+from neurobust.runtime.settings import OWN_PACKAGES, arguments_of, class_path, describe, is_own, record
+from neurobust.stock import Pretrained
 from neurobust.storage import SafeCheckpointIO, checkpoints
 from neurobust.storage.state_dicts import StateDict
 from neurobust.training.method import Method
@@ -66,6 +67,8 @@ class _CLI(LightningCLI):
             subclass_mode_model=True,
             subclass_mode_data=True,
             args=line.for_parser(),
+            save_config_callback=SaveConfig,
+            save_config_kwargs={"save_to_log_dir": False},
             parser_class=Parser,
             parser_kwargs={"prog": f"neurobust {line.command}"},
             trainer_defaults=_TRAINER_DEFAULTS,
@@ -100,14 +103,19 @@ class _CLI(LightningCLI):
         config = self.config
         try:
             self.datamodule = self.parser.instantiate(Namespace(data=config.data), instantiate_groups=False).data
-            self._adapt_data(self.datamodule)
-            self.datamodule.setup(self._stage)
-            if self._line.checkpoint is None:
+            # A stock model decides how pictures are read, and any other takes its shape from them.
+            if not (stock := class_path(Pretrained) in class_names_in(config.model.as_dict())):
+                self._adapt_data(self.datamodule)
+            if self._line.checkpoint is None and not stock:
                 _replace_defaults(config.model, self.datamodule.shape_settings())
             _replace_defaults(config.robustness.corruptions, {"root": str(self.datamodule.root)})
             self.config_init = self.parser.instantiate(config, instantiators=[(_recording, nn.Module, True)])
             self.model = self.config_init.model
+            if stock:
+                self.datamodule.match_model(next(part for part in self.model.modules() if isinstance(part, Pretrained)))
+                self._adapt_data(self.datamodule, stock=True)
             self._give_weights()
+            self.config_init.robustness.command = ["neurobust", *self._line.words]
             if self._line.command != "flops":
                 self._build_trainer(self.config_init.trainer)
         except (ValueError, TypeError) as error:
@@ -115,14 +123,15 @@ class _CLI(LightningCLI):
                 self.parser.error(str(error).partition("\nGiven value type")[0], error)
             raise InputError(str(error)) from error
 
-    def _adapt_data(self, data: ImageData) -> None:
-        """Decides the order of the classes and the images to score, before the model takes its shape from them."""
+    def _adapt_data(self, data: ImageData, stock: bool = False) -> None:
+        """Decides the order of the classes and the images to score, and reads those."""
         line, classes = self._line, class_names_in(self.config.model.as_dict())
         loads_its_own = not (line.fitting or all(name.split(".")[0] in OWN_PACKAGES for name in classes))
         if line.checkpoint is not None:
             adapt_data(line.checkpoint, data, line.fitting)
-        elif isinstance(line.weights, StateDict) or loads_its_own:
+        elif isinstance(line.weights, StateDict) or loads_its_own or stock:
             data.expect_foreign_weights(line.fitting)
+        data.setup(self._stage)
 
     def _give_weights(self) -> None:
         self.model.match_classes(self.datamodule, self._line.fitting)
@@ -138,7 +147,8 @@ class _CLI(LightningCLI):
             self.model.start_fresh()
         else:
             network = arguments_of(self.model).get("network", self.model)
-            if is_own(type(network)) and network.state_dict():  # a user's may load its own weights
+            published = isinstance(network, Pretrained) and network.pretrained  # a user's may load its own weights too
+            if is_own(type(network)) and network.state_dict() and not published:
                 raise InputError("validate needs --ckpt_path or --weights, or this model's weights would be random.")
 
     def _build_trainer(self, given: Namespace) -> None:
@@ -163,6 +173,10 @@ class _CLI(LightningCLI):
             print(training_cost(self.model, self.datamodule, self.config_init.trainer))
             return
         arguments = {name: self.config_init[name] for name in self._stage_arguments}
+        robustness = self.config_init.robustness
+        if not self._line.fitting and (robustness.time_limit or robustness.mean is not None):
+            # The model's own pass over the test set would know of neither. The report has the clean accuracy.
+            vars(self.model)["validation_step"] = lambda *_: None
         getattr(self.trainer, self._stage)(self.model, datamodule=self.datamodule, weights_only=True, **arguments)
         for callback in self.trainer.checkpoint_callbacks if self.trainer.is_global_zero else ():
             if (path := Path(getattr(callback, "best_model_path", ""))).is_file():

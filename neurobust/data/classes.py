@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from itertools import product
 
 
 def class_name(text: object) -> str:
@@ -24,16 +25,17 @@ def are_numbers(names: Sequence[str]) -> bool:
     return {_loosely(name) for name in names} == {str(label) for label in range(len(names))}
 
 
-def positions(names: Iterable[str], known: Sequence[str]) -> dict[str, int]:
-    """Where each name stands in `known`, for those that stand there once.
+def positions(names: Iterable[str], known: Sequence[str], synonyms: Sequence[Sequence[str]] = ()) -> dict[str, int]:
+    """Where each name stands in `known`, or else in the `synonyms` of those, for the names that stand there once.
 
     Case, leading zeros and the sign between words count only where they tell two classes apart.
     """
     names, found = list(names), dict[str, int]()
-    for spell in (class_name, _loosely):
+    for spellings, spell in product(([[name] for name in known], synonyms), (class_name, _loosely)):
         places, taken = dict[str, list[int]](), set(found.values())
-        for place, name in enumerate(known):
-            places.setdefault(spell(name), []).append(place)
+        for place, each in enumerate(spellings):
+            for spelling in set(map(spell, each)):
+                places.setdefault(spelling, []).append(place)
         for name in names:
             same = places.get(spell(name), [])
             if name not in found and len(same) == 1 and same[0] not in taken:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from neurobust.data.classes import are_numbers, class_name, listed, positions
+from neurobust.data.pictures import Prepare
 from neurobust.data.splits import Contents, Split, fixed_shuffle
 from neurobust.errors import InputError
 from neurobust.runtime.settings import arguments_of, at_least, recorded
 
+if TYPE_CHECKING:
+    from neurobust.stock import Pretrained
+    from neurobust.stock.libraries import Declared
+
 _HELD_OUT = 2000
-_POOL_IMAGES, _POOL_BYTES = 50_000, 2**30
+_POOL_IMAGES, _POOL_BYTES = 50_000, 2**28
 _WHOLE_POOL = 60_000  # a set of up to MNIST's size is not sampled, if its bytes fit
 
 
@@ -77,6 +82,7 @@ class ImageData(LightningDataModule):
         self.batch_size, self.held_out, self.train_images = batch_size, held_out, train_images
         self._fitting, self._order_known = True, False
         self._unsplit: Contents | None = None  # what `score_all` replaced, for a later fit
+        self._stock: Declared | None = None
 
     @property
     def title(self) -> str:
@@ -95,13 +101,25 @@ class ImageData(LightningDataModule):
     def contents(self) -> Contents:
         return self._as_read
 
+    def match_model(self, model: "Pretrained") -> None:
+        """Gives pictures a stock model's own scaling and cropping, and labels its order of classes."""
+        self._stock = model.declared
+        for read in ("_as_read", "contents", "_training", "_scored", "_pool"):
+            vars(self).pop(read, None)
+        self.match_classes(model.declared.classes.names)
+
+    @property
+    def _prepare(self) -> Prepare | None:
+        return None if self._stock is None else self._stock.prepare
+
     def match_classes(self, names: Sequence[str]) -> None:
         """Relabels the images for a model whose logits stand for `names`. The data may lack some of these classes.
 
         Where one side has only the numbers from 0 for names, the labels stay as they are.
         """
         names, own = [class_name(name) for name in names], list(self._as_read.class_names)
-        found = positions(own, names)
+        synonyms = self._stock.classes.synonyms if self._stock and names == self._stock.classes.names else ()
+        found = positions(own, names, synonyms)
         if own != names and len(found) == len(own):
             self._relabel([found[name] for name in own], names)
         elif own == names or (are_numbers(own) and len(own) <= len(names)):
@@ -245,14 +263,18 @@ class ImageData(LightningDataModule):
         _ = self.contents  # downloads on one process, before the others look
 
     def setup(self, stage: str) -> None:
-        """Reads the pixels that the stage uses and no others, so that a damaged file stops a run before it begins."""
+        """Reads the pixels that the stage uses and no others, so that a damaged file stops a run before it begins.
+
+        A large test split is left to be read a batch at a time.
+        """
         self._fitting = stage == "fit"
         if self._fitting and self._unsplit is not None:
             self._as_read, self._unsplit = self._unsplit, None
             self._replace(self._as_read)
         self._order_known |= self._fitting  # the model learns this order
         for split in self._training if self._fitting else [self._scored]:
-            _ = split.images
+            if self._fitting or not split.streams:
+                _ = split.images
 
     def train_dataloader(self) -> DataLoader[Any]:
         # A last batch of one image would break BatchNorm. The shuffle leaves out other images each epoch.

@@ -75,6 +75,8 @@ class Member:
 class ImageArray:
     """An array of images, as a `Source`."""
 
+    seeks = False  # it may be compressed, and its range is judged on all of it
+
     def __init__(self, member: Member) -> None:
         self._member, shape = member, member.shape
         if member.dtype.kind not in "biuf":

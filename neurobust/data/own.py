@@ -41,7 +41,8 @@ class ImageFolder(ImageData):
         held_out: Training images set aside for validation, always the same ones. 0 trains on all.
             The default is 2,000, or a tenth of a set of under 20,000.
         train_images: Train on only this many of the rest, always the same ones.
-        size: Scale and centre-crop every picture to this square. Without it, all must have one size.
+        size: Scale and centre-crop every picture to this square. Without it, all must have one size, unless a stock
+            model brings its own scaling.
         greyscale: Give one channel, not three.
         class_names: The classes in the order of the model's logits. The default is the folders' names, sorted.
         test_only: Take the pictures in `root/CLASS/` as test images, for a model that was trained on none of them.
@@ -88,7 +89,8 @@ class ImageFolder(ImageData):
                 doubts[split] = f"{folder} has classes that {known} lacks: {listed(unknown)}."
                 continue
             labels = torch.tensor([label_of[name] for name in classes])
-            splits[split] = LazySplit(Pictures(folder, paths, self.size, self.greyscale), labels)
+            pictures = Pictures(folder, paths, self.size, self.greyscale, None if self.size else self._prepare)
+            splits[split] = LazySplit(pictures, labels, files=paths)
         if not splits:
             raise InputError(" ".join(doubts.values()) or f"{self.root} has no split with two classes or more.")
         return Contents(

@@ -1,6 +1,7 @@
 """Labelled images, in memory or still on disk."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,8 @@ from torch.utils.data import Dataset
 
 from neurobust.data.images import as_float
 
+_KEPT_BYTES = 2**26  # the most of a split that an evaluation keeps in memory, if it can be read in parts
+
 
 def fixed_shuffle(count: int) -> Tensor:
     """The same permutation on every machine: NumPy promises never to change RandomState's stream."""
@@ -20,10 +23,18 @@ def fixed_shuffle(count: int) -> Tensor:
 
 
 class Split(Dataset[tuple[Tensor, Tensor]]):
-    """NCHW images and int64 labels. Images are uint8 unless a user's file holds floats."""
+    """NCHW images and int64 labels. Images are uint8 unless a user's file holds floats.
 
-    def __init__(self, images: Tensor, labels: Tensor) -> None:
-        self.images, self.labels = images, labels
+    Attributes:
+        rows: Each image's index in its source.
+        files: The name of each of the source's files, if it has one for each image.
+    """
+
+    def __init__(
+        self, images: Tensor, labels: Tensor, rows: Tensor | None = None, files: Sequence[str] | None = None
+    ) -> None:
+        self.images, self.labels, self.files = images, labels, files
+        self.rows = torch.arange(len(labels)) if rows is None else rows
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -42,8 +53,13 @@ class Split(Dataset[tuple[Tensor, Tensor]]):
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
         return self[torch.tensor(indices)]
 
+    @property
+    def streams(self) -> bool:
+        """Whether indexing reads from disk each time, as the whole is too large to keep."""
+        return False
+
     def subset(self, indices: Tensor | slice) -> "Split":
-        return Split(self.images[indices], self.labels[indices])
+        return Split(self.images[indices], self.labels[indices], self.rows[indices], self.files)
 
     def shuffled(self) -> "Split":
         """Own data is often sorted by class, and an evaluation may take only the first so many images."""
@@ -69,6 +85,10 @@ class Source(Protocol):
     @property
     def itemsize(self) -> int: ...
 
+    @property
+    def seeks(self) -> bool:
+        """Whether a few images can be read without all the others."""
+
     def read(self, rows: Tensor) -> Tensor:
         """These images, in this order. Refuses any that is damaged."""
 
@@ -79,12 +99,15 @@ class Source(Protocol):
 class LazySplit(Split):
     """Reads its pixels when they are first used. A subset reads only its own."""
 
-    def __init__(self, source: Source, labels: Tensor, rows: Tensor | None = None) -> None:
-        self._source, self.labels, self._rows = source, labels, torch.arange(len(labels)) if rows is None else rows
+    def __init__(
+        self, source: Source, labels: Tensor, rows: Tensor | None = None, files: Sequence[str] | None = None
+    ) -> None:
+        self._source, self.labels, self.files = source, labels, files
+        self.rows = torch.arange(len(labels)) if rows is None else rows
 
     @cached_property
     def images(self) -> Tensor:  # type: ignore[override]
-        return self._source.read(self._rows)
+        return self._source.read(self.rows)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -94,13 +117,25 @@ class LazySplit(Split):
     def itemsize(self) -> int:
         return self._source.itemsize
 
+    @property
+    def streams(self) -> bool:
+        if not self._source.seeks or "images" in vars(self):
+            return False
+        return len(self) * math.prod(self.image_shape) * self.itemsize > _KEPT_BYTES
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        if not self.streams:
+            return super().__getitem__(index)
+        rows = self.rows[index]
+        return as_float(self._source.read(rows.flatten())).reshape(*rows.shape, *self.image_shape), self.labels[index]
+
     def subset(self, indices: Tensor | slice) -> Split:
         if "images" in vars(self):
             return super().subset(indices)
-        return LazySplit(self._source, self.labels[indices], self._rows[indices])
+        return LazySplit(self._source, self.labels[indices], self.rows[indices], self.files)
 
     def sample(self, indices: Tensor | slice, shape: Sequence[int]) -> Tensor:
-        return self._source.sample(self._rows[indices], shape)
+        return self._source.sample(self.rows[indices], shape)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from neurobust.evaluation import statistics
 from neurobust.inspection.context import Array, Context, attacking
 from neurobust.report.record import Corruption
 from neurobust.runtime.devices import exact_float32
+from neurobust.stock.normalisation import Channels
 
 
 def corruption_accuracy(
@@ -19,11 +20,15 @@ def corruption_accuracy(
     seed: int = 0,
     distributed: bool = False,
     batch_size: int | None = None,
+    mean: Channels | None = None,
+    std: Channels | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each (kind, severity, images, labels), from one draw an image. Assign it to `report.corruptions`."""
     rows, nothing = [], Threat.parse("linf", 0)
     for kind, severity, images, labels in parts:
-        with attacking(model, images, labels, nothing, seed, batch_size=batch_size, distributed=distributed) as context:
+        with attacking(
+            model, images, labels, nothing, seed, None, batch_size, distributed, False, mean, std
+        ) as context:
             accuracy = statistics.estimate(right_after(context, None, "corrupted"))
         rows.append(Corruption(kind=kind, severity=severity, images=len(labels), accuracy=accuracy).model_dump())
     return rows

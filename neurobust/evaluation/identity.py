@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from neurobust.attacks import Attack, Transfer
 from neurobust.attacks.losses import untargeted
+from neurobust.data.store import ImageStore, pieces
 from neurobust.inspection.context import Context
 from neurobust.runtime.seeds import seeded
 from neurobust.runtime.settings import describe
@@ -31,6 +32,10 @@ def digest(*parts: Any) -> str:
             total.update(f"{part.dtype}{part.shape}".encode())
             values = part.dequantize() if part.is_quantized else part.to_dense()
             total.update(values.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        elif isinstance(part, ImageStore):  # as the same images in a tensor
+            total.update(f"{part.dtype}{part.shape}".encode())
+            for piece in pieces(part):
+                total.update(piece.numpy().data)
         elif isinstance(part, nn.Module):
             add([repr(part), describe(part), attributes(part), part.state_dict()])
         elif isinstance(part, dict | list | tuple):

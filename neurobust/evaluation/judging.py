@@ -45,13 +45,11 @@ def surely_broken(margins: Tensor) -> Tensor:
     return (margins > 0).all(1) & ((mean > _SURE * spread) | mean.isinf())
 
 
-def clean(context: Context, draws: int, attacked: bool, batch: Tensor) -> tuple[Tensor, ...]:
-    """Margins, classes on the scoring draws, the likeliest wrong classes, their leads, and a bound on rounding."""
+def clean(context: Context, attacked: bool, batch: Tensor) -> tuple[Tensor, ...]:
+    """Margins and classes on the choosing draws, the likeliest wrong classes, their leads, and a bound on rounding."""
     images, labels = context.images[batch], context.labels[batch]
     logits = _logits(context, "choosing", images, batch, CHOOSING_DRAWS if attacked else 1)
     margins, predictions = _margins(logits, labels), losses.predictions(logits).T
-    if context.target.random:
-        predictions = score(context, images, batch, draws, surely_broken(margins) if attacked else None)
     mean = logits.mean(0)
     rivals = losses.rivals(mean, labels)[:, :_RIVALS].clone()
     leads = mean.gather(1, rivals) - mean.gather(1, labels[:, None])
@@ -72,12 +70,16 @@ def choose(context: Context, images: Tensor, batch: Tensor, noise: Tensor) -> tu
     return torch.cat([first, second], 1), None
 
 
+def few_of(draws: int) -> int:
+    """The scoring draws of a surely broken image."""
+    return next(count for count in range(min(_FEW_DRAWS, draws), draws + 1) if draws % count == 0)
+
+
 def score(context: Context, images: Tensor, batch: Tensor, draws: int, settled: Tensor | None = None) -> Tensor:
     """Classes on fresh draws, (images, draws). A surely broken image gets a few, each repeated equally often."""
     settled = torch.zeros_like(batch, dtype=torch.bool) if settled is None else settled
-    few = next(count for count in range(min(_FEW_DRAWS, draws), draws + 1) if draws % count == 0)
     predictions = torch.empty(len(batch), draws, dtype=torch.int64)
-    for rows, count in ((settled, few), (~settled, draws)):
+    for rows, count in ((settled, few_of(draws)), (~settled, draws)):
         if rows.any():
             logits = _logits(context, "scoring", images[rows], batch[rows], count)
             predictions[rows] = losses.predictions(logits).T.repeat(1, draws // count)

@@ -1,7 +1,8 @@
-"""The named suites. A suite runs its stages on a state, and returns the laps of its race of repairs, if it held one."""
+"""The named suites, and the running of one."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from neurobust.attacks import PGD, Attack, AutoAttack, Square, Threat
 from neurobust.attacks.race import Lap
@@ -10,8 +11,6 @@ from neurobust.evaluation.audit import Audit
 from neurobust.evaluation.probe import Probe
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.runtime.settings import require
-
-Suite = Callable[[WorstCase, Probe, float], list[Lap]]
 
 AUDITS = {"audit": Audit.whole, "quick": Audit.quick}
 # Fixed lists of attacks, as papers report them.
@@ -26,21 +25,41 @@ PROTOCOLS: dict[str, Mapping[str, Attack]] = {
 }
 
 
+@dataclass(frozen=True)
+class Suite:
+    """An audit, or attacks that each run on every image."""
+
+    attacks: str | Mapping[str, Attack]
+
+    @property
+    def is_audit(self) -> bool:
+        return isinstance(self.attacks, str) and self.attacks in AUDITS
+
+    def run(self, state: WorstCase, probe: Probe, effort: float, laps: list[Lap] | None = None) -> None:
+        """`laps` receives the race of repairs, if there is one, also when the clock stops the run."""
+        if self.is_audit:
+            audit = Audit(state, probe, effort)
+            try:
+                AUDITS[str(self.attacks)](audit)
+            finally:
+                if laps is not None and audit.laps:
+                    laps[:] = audit.laps
+        for name, attack in self.fixed(effort).items():
+            state.try_attack(Stage(name, attack))
+
+    def fixed(self, effort: float = 1.0) -> Mapping[str, Attack]:
+        """The attacks that are known in advance. An audit has none."""
+        if self.attacks == "pgd":
+            return {"PGD": PGD(steps=math.ceil(20 * effort))}
+        return PROTOCOLS.get(self.attacks, {}) if isinstance(self.attacks, str) else self.attacks
+
+
 def suite_for(attacks: str | Mapping[str, Attack], threat: Threat) -> Suite:
-    """The suite of that name, or one that runs each given attack on every image."""
+    """The suite of that name or of those attacks. Refuses one that the threat does not allow."""
     if not isinstance(attacks, Mapping) and attacks not in (names := [*AUDITS, "pgd", *PROTOCOLS]):
         raise InputError(f"attacks must be a dict of attacks or one of {', '.join(names)}, not {attacks!r}.")
-    fixed = PROTOCOLS.get(attacks, {}) if isinstance(attacks, str) else attacks
-    require(Attack, **fixed)
-    for attack in fixed.values():
+    suite = Suite(attacks)
+    require(Attack, **suite.fixed())
+    for attack in suite.fixed().values():
         attack.check(threat)
-
-    def run(state: WorstCase, probe: Probe, effort: float) -> list[Lap]:
-        if isinstance(attacks, str) and attacks in AUDITS:
-            AUDITS[attacks](audit := Audit(state, probe, effort))
-            return audit.laps
-        for name, attack in ({"PGD": PGD(steps=math.ceil(20 * effort))} if attacks == "pgd" else fixed).items():
-            state.try_attack(Stage(name, attack))
-        return []
-
-    return run
+    return suite

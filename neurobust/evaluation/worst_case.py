@@ -4,15 +4,19 @@ import copy
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from neurobust.attacks import Attack
+from neurobust.data.store import ImageStore
 from neurobust.errors import InputError
 from neurobust.evaluation import judging, statistics
+from neurobust.evaluation.scores import Scores
 from neurobust.inspection.context import Context
 from neurobust.report.record import AttackResult
+from neurobust.runtime.clock import Stopped
 from neurobust.runtime.settings import describe
 
 _STANDARD_ERROR = (2 / judging.CHOOSING_DRAWS) ** 0.5 / 2  # of a difference between two smoothed error rates
@@ -42,6 +46,7 @@ class Outcome:
         right: The share of right draws on the stage's own candidate.
         margins: Its mean margin.
         gains: The share of right draws that the stage took from the worst case, where that is beyond chance.
+        scored: For a stage on all images, its candidates' classes on the scoring draws, and which are the clean image.
     """
 
     stage: Stage
@@ -49,6 +54,17 @@ class Outcome:
     margins: Tensor
     gains: Tensor
     row: AttackResult
+    scored: tuple[Tensor, Tensor] | None = None
+
+
+class _Candidates(NamedTuple):
+    """One for each image of `batch`, with its margins, whether it is the clean image, and its classes if scored."""
+
+    batch: Tensor
+    images: Tensor
+    margins: Tensor
+    clean: Tensor
+    classes: Tensor | None
 
 
 class WorstCase:
@@ -58,7 +74,8 @@ class WorstCase:
         attacked: Whether any attack will run. If none will, a random model needs no draws to choose by.
 
     Attributes:
-        images: The worst candidate so far.
+        draws: Those of a random model that each image is scored on. It may be lowered at any time.
+        images: The worst candidate so far, in an `ImageStore`.
         found_by: The name of the stage that gave it, or None while it is the clean image.
         margins: Its margins on the choosing draws, (images, draws).
         rivals: The likeliest wrong classes of each clean image.
@@ -69,25 +86,28 @@ class WorstCase:
         self.context, self.draws = context, draws
         self._prepared: dict[str, tuple[Attack, Attack]] = {}
         batches = context.batches(torch.arange(len(context.labels)))
-        judged = context.work.map("clean", partial(judging.clean, context, draws, attacked), batches)
-        self.clean_margins, self.clean_predictions, self.rivals, self.clean_leads, self._rounding = map(
+        judged = context.work.map("clean", partial(judging.clean, context, attacked), batches)
+        self.clean_margins, classes, self.rivals, self.clean_leads, self._rounding = map(
             torch.cat, zip(*judged, strict=True)
         )
-        if (bad := (self.clean_predictions < 0).any(1)).any():
+        if (bad := (classes < 0).any(1)).any():
             raise InputError(f"The model gives NaN logits on clean image {int(bad.nonzero()[0])}.")
+        self._clean_scores = Scores(len(classes), context.target.draws(draws))
+        self._clean_scores.set(torch.cat(batches), None if context.target.random else classes)
+        self._clean_settled = judging.surely_broken(self.clean_margins) & attacked
         spread = self.clean_margins.std(1, correction=0)
         self._noise = spread.maximum(spread.median() / 2)
         self._start()
 
     def _start(self) -> None:
+        count = len(self.context.labels)
         self.outcomes: list[Outcome] = []
-        self.found_by: list[str | None] = [None] * len(self.context.labels)
-        self.images, self.margins, self.leads = (
-            self.context.images.clone(),
-            self.clean_margins.clone(),
-            self.clean_leads.clone(),
-        )
-        self._predictions, self._scored = self.clean_predictions.clone(), torch.ones(len(self.images), dtype=torch.bool)
+        self.found_by: list[str | None] = [None] * count
+        self.images: Any = ImageStore.over(self.context.images)
+        self.margins, self.leads = self.clean_margins.clone(), self.clean_leads.clone()
+        self._scores = Scores(count, self.context.target.draws(self.draws))
+        self._is_clean = torch.ones(count, dtype=torch.bool)
+        self._scores.known[:] = True  # a clean image has its clean score
 
     def restarted(self, eps: float) -> "WorstCase":
         """The same images at another budget, from clean, sharing the surrogates that are already trained."""
@@ -97,18 +117,26 @@ class WorstCase:
         return other
 
     @property
+    def clean_predictions(self) -> Tensor:
+        """The classes of the clean images on the scoring draws, (images, draws)."""
+        context = self.context
+        return self._clean_scores.complete(context, "scoring clean", context.images, self.draws, self._clean_settled)
+
+    @property
     def predictions(self) -> Tensor:
-        """The classes on the scoring draws, (images, draws). For reporting only: no choice may depend on them."""
-        if not self._scored.all():
-            context, settled = self._context(), judging.surely_broken(self.margins)
-            batches = context.batches(torch.where(~self._scored)[0])
+        """The same for the worst cases. For reporting only: no choice may depend on them."""
+        settled = judging.surely_broken(self.margins)
+        own = self._scores.complete(self._context(), "scoring", self.images, self.draws, settled)
+        return self._or_clean(own, self._is_clean)
 
-            def score(batch: Tensor) -> Tensor:
-                return judging.score(context, self.images[batch], batch, self.draws, settled[batch])
+    def _or_clean(self, classes: Tensor, clean: Tensor) -> Tensor:
+        """An image left as it was keeps its clean score, even where a model's randomness ignores seeds."""
+        return torch.where(clean[:, None], self.clean_predictions, classes[:, : self.draws])
 
-            self._predictions[torch.cat(batches)] = torch.cat(context.work.map("scoring", score, batches))
-            self._scored[:] = True
-        return self._predictions
+    def passes_to_score(self, draws: int) -> int:
+        """What `predictions` would still cost at so many draws."""
+        clean = self._clean_scores.passes_left(draws, self._clean_settled)
+        return clean + self._scores.passes_left(draws, judging.surely_broken(self.margins))
 
     @property
     def correct(self) -> Tensor:
@@ -126,47 +154,58 @@ class WorstCase:
         return left[self.margins[left].mean(1).abs().argsort(stable=True)]
 
     def try_attack(self, stage: Stage, keep: bool = True) -> Outcome:
-        """Runs and judges a stage. Unless `keep` is off, its candidates replace those that do less harm."""
+        """Runs and judges a stage. Unless `keep` is off, its candidates replace those that do less harm.
+
+        If the clock stops it, it counts as a stage on the images that it had finished.
+        """
         context, spent, alone = self._context(stage), self.context.work.spent.copy(), stage.indices is None
         indices = torch.arange(len(context.labels)) if stage.indices is None else stage.indices.sort().values
         attack, batches = self._prepare(stage, replace(context, focus=indices)), context.batches(indices)
-        own, before, harm, correct, claims = self.margins.clone(), self.right, self._harm(self.margins), [], []
-        for result in context.work.map(stage.name, partial(self._run, context, attack, alone), batches):
-            batch, images, margins, predictions, claim, attacked, leads = result
-            own[batch] = margins
-            claims += [] if claim is None else [claim]
-            correct += [] if predictions is None else [statistics.expected(predictions, context.labels[batch])]
-            if keep and leads is not None:
-                aimed = torch.ones_like(leads, dtype=torch.bool) if stage.aims is None else stage.aims[attacked]
-                self.leads[attacked] = torch.where(aimed, leads, -torch.inf).maximum(self.leads[attacked])
-            if keep:
-                # An attack usually does some harm, so noise in the choosing draws must not hand the clean image back.
-                untouched = (self.images[batch] == context.images[batch]).flatten(1).all(1)
-                tie_bias = _STANDARD_ERROR * (untouched | stage.likely_better)
-                self._keep_worse(batch, images, margins, predictions, [stage.name] * len(batch), tie_bias)
+        own, before, harm = self.margins.clone(), self.right, self._harm(self.margins)
+        claims, scored, finished, stop = [], [], [], None
+        try:
+            for *parts, claim, attacked, leads in context.work.stream(
+                stage.name, partial(self._run, context, attack, alone), batches
+            ):
+                found = _Candidates(*parts)
+                own[found.batch] = found.margins
+                finished.append(attacked)
+                claims += [] if claim is None else [claim]
+                scored += [(found.classes, found.clean)] * alone
+                if keep:
+                    self._take(stage, found, attacked, leads)
+        except Stopped as stopped:
+            if not finished:
+                raise
+            stage, stop, scored, claims = replace(stage, indices=torch.cat(finished)), stopped, [], []
         right = (own < 0).double().mean(1)
         gains = (before - right).clamp_min(0) * (self._harm(own) - harm > 2 * _STANDARD_ERROR * context.target.random)
         if keep and context.target.habits.batch_dependent and self.right.sum() >= before.sum():
             gains = torch.zeros_like(gains)  # as many were mended by their new company
-        spent = context.work.spent - spent
-        outcome = Outcome(
-            stage,
-            right,
-            own.mean(1),
-            gains,
-            self._row(stage, torch.cat(correct) if alone else self.right, claims, spent),
-        )
+        row = self._row(stage, right if scored else self.right, claims, context.work.spent - spent)
+        whole: Any = tuple(map(torch.cat, zip(*scored, strict=True))) or None
+        outcome = Outcome(stage, right, own.mean(1), gains, row, whole)
         if keep:
             self._record(outcome)
+        if stop:
+            raise stop
         return outcome
 
-    def _row(self, stage: Stage, correct: Tensor, claims: list[Tensor], spent: Counter[str]) -> AttackResult:
+    def _take(self, stage: Stage, found: _Candidates, attacked: Tensor, leads: Tensor | None) -> None:
+        if leads is not None:
+            aimed = torch.ones_like(leads, dtype=torch.bool) if stage.aims is None else stage.aims[attacked]
+            self.leads[attacked] = torch.where(aimed, leads, -torch.inf).maximum(self.leads[attacked])
+        # An attack usually does some harm, so noise in the choosing draws must not hand the clean image back.
+        tie_bias = _STANDARD_ERROR * (self._is_clean[found.batch] | stage.likely_better)
+        self._keep_worse(found, [stage.name] * len(found.batch), tie_bias)
+
+    def _row(self, stage: Stage, right: Tensor, claims: list[Tensor], spent: Counter[str]) -> AttackResult:
         return AttackResult(
             name=stage.name,
             access=stage.attack.access,
             settings=describe(stage.attack),
-            images=len(correct if stage.indices is None else stage.indices),
-            accuracy=statistics.estimate(correct),
+            images=len(right if stage.indices is None else stage.indices),
+            accuracy=statistics.estimate(right),
             logged_accuracy=torch.cat(claims).double().mean().item() if claims else None,
             **{name: spent[name] for name in ("forward", "backward", "seconds")},
         )
@@ -194,22 +233,23 @@ class WorstCase:
         For a random model, only the last of those is scored on fresh draws. The others are estimates from the choosing
         draws, held between that and the clean accuracy.
         """
-        final, rows = statistics.estimate(self.correct), list[AttackResult]()
-        ceiling = statistics.estimate(statistics.expected(self.clean_predictions, self.context.labels))
+        labels, final, rows = self.context.labels, statistics.estimate(self.correct), list[AttackResult]()
+        ceiling = statistics.estimate(statistics.expected(self.clean_predictions, labels))
         for outcome in self.outcomes:
-            if outcome.stage.indices is not None:
+            if outcome.scored is None:
                 ceiling = min(ceiling, outcome.row.accuracy, key=lambda each: each.value)
-                ceiling = final if ceiling.value < final.value or outcome is self.outcomes[-1] else ceiling
-            rows.append(
-                outcome.row if outcome.stage.indices is None else outcome.row.model_copy(update={"accuracy": ceiling})
-            )
+                accuracy = ceiling = final if ceiling.value < final.value or outcome is self.outcomes[-1] else ceiling
+            else:
+                accuracy = statistics.estimate(statistics.expected(self._or_clean(*outcome.scored), labels))
+            rows.append(outcome.row.model_copy(update={"accuracy": accuracy}))
         return rows
 
     def absorb(self, other: "WorstCase") -> None:
         """Takes over the candidates of a state whose budget is no larger, where they do more harm."""
         for batch in self.context.batches(torch.arange(len(self.images))):
-            names = [other.found_by[index] for index in batch.tolist()]
-            self._keep_worse(batch, other.images[batch], other.margins[batch], other.predictions[batch], names)
+            classes = other._scores.classes[batch] if other._scores.known[batch].all() else None
+            found = _Candidates(batch, other.images[batch], other.margins[batch], other._is_clean[batch], classes)
+            self._keep_worse(found, [other.found_by[index] for index in batch.tolist()])
 
     def _context(self, stage: Stage | None = None) -> Context:
         aims = self.rivals if stage is None or stage.aims is None else self.rivals.where(stage.aims, -1)
@@ -231,14 +271,11 @@ class WorstCase:
         margins, predictions = judging.choose(context, images, batch, self._noise[batch])
         if scored and predictions is None:
             predictions = judging.score(context, images, batch, self.draws)
-        # An image left as it was keeps its clean score, even where a model's randomness ignores seeds.
         same = (images == context.images[batch]).flatten(1).all(1)
         same &= same.all() | (not context.target.habits.batch_dependent)
         margins[same] = self.clean_margins[batch[same]]
-        if predictions is not None:
-            predictions[same] = self.clean_predictions[batch[same]]
         extras = (None if each is None else each.cpu() for each in (found.claim, attacked, found.leads))
-        return batch, images, margins, predictions, *extras
+        return batch, images, margins, same, predictions, *extras
 
     def _harm(self, margins: Tensor, batch: Tensor | slice = slice(None)) -> Tensor:
         """An error rate from -1 to 1. A random model's is smoothed, but a rare huge margin cannot sway it."""
@@ -248,16 +285,9 @@ class WorstCase:
             else margins[:, 0].sign()
         )
 
-    def _keep_worse(
-        self,
-        batch: Tensor,
-        images: Tensor,
-        margins: Tensor,
-        predictions: Tensor | None,
-        names: list[str | None],
-        tie_bias: Tensor | float = 0.0,
-    ) -> None:
+    def _keep_worse(self, found: _Candidates, names: list[str | None], tie_bias: Tensor | float = 0.0) -> None:
         """Compares the harm, and then the mean margin. A company is kept or replaced whole."""
+        batch, images, margins, clean, classes = found
         gain = (
             self._harm(margins, batch) - self._harm(self.margins[batch], batch) + tie_bias * self.context.target.random
         )
@@ -265,13 +295,10 @@ class WorstCase:
         if self.context.target.habits.batch_dependent:
             gain, further = gain.sum().expand(len(batch)), further.sign().sum().expand(len(batch))
         worse = (gain > 0) | ((gain == 0) & (further > 0))
-        kept, changed = batch[worse], (images != self.images[batch]).flatten(1).any(1)
-        for row in torch.where(worse & changed)[0].tolist():
-            self.found_by[int(batch[row])] = names[row]
-        self.images[kept], self.margins[kept], self._scored[kept] = (
-            images[worse],
-            margins[worse],
-            predictions is not None,
-        )
-        if predictions is not None:
-            self._predictions[kept] = predictions[worse]
+        kept, changed = batch[worse], worse & (images != self.images[batch]).flatten(1).any(1)
+        for row in torch.where(changed)[0].tolist():
+            self.found_by[int(batch[row])] = None if clean[row] else names[row]
+        self.images[batch[changed]] = images[changed]
+        self.margins[kept], self._is_clean[kept] = margins[worse], clean[worse]
+        self._scores.set(kept, None if classes is None else classes[worse])
+        self._scores.known |= self._is_clean

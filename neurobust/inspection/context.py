@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 
 from neurobust.data.images import check_limits
+from neurobust.data.store import Images, ImageStore
 from neurobust.errors import InputError
 from neurobust.inspection.frozen import Function, Model, as_module, frozen_eval
 from neurobust.inspection.state import Snapshot
 from neurobust.inspection.target import Target
+from neurobust.runtime.clock import Clock, Passes
 from neurobust.runtime.devices import attack_modes, device_of
 from neurobust.runtime.jobs import Work
 from neurobust.runtime.seeds import derive_seed, seeded
 from neurobust.runtime.settings import at_least
+from neurobust.stock.normalisation import Channels, with_normalisation
 from neurobust.threats import Threat
 
 Array = Tensor | np.ndarray
+
+_LEAST_SHARE = 16  # images; fewer are not worth a rank of their own
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Context:
     """Everything an attack may use. Images stay on the CPU, and go to the model's device a batch at a time.
 
     Attributes:
+        images: The clean ones: the tensor that was given, or an `ImageStore`. Index them, and take few at a time.
         pool: Unlabelled images like those under test: uint8, or floats in [0, 1].
         focus: The images that the attack being prepared will run on.
         worst: Each image's worst candidate so far, if any attack has run.
@@ -38,23 +44,34 @@ class Context:
 
     target: Target
     threat: Threat
-    images: Tensor
+    images: Any
     labels: Tensor
     pool: Tensor | None
     work: Work
     focus: Tensor | slice = field(default_factory=lambda: slice(None))
-    worst: Tensor | None = None
+    worst: Images | None = None
     aims: Tensor | None = None
     stop_margins: Tensor | None = None
     kept: dict[Any, Any] = field(default_factory=dict)
 
     def batches(self, indices: Tensor) -> list[Tensor]:
-        """Cuts image indices into jobs, enough for every rank to have one. Only a company depends on the batch size."""
+        """Cuts image indices into jobs of equal size, whose number 2, 4 or 8 ranks share evenly.
+
+        The cut, and so the result, depends on the number of ranks only where some would otherwise have no job.
+        Only a company depends on the batch size.
+        """
         if self.target.habits.batch_dependent:
             numbers = self._companies(indices)
             return [indices[numbers == number] for number in numbers.unique()]
-        size = min(usual_batch_size(self.images, self.work.device), -(-len(indices) // self.work.ranks))
-        return list(indices.split(size)) if len(indices) else []
+        count = -(-len(indices) // usual_batch_size(self.images, self.work.device))
+        count = next((each for each in (0, 1, 2, 4) if each >= count), -(-count // 8) * 8)
+        count = min(max(count, min(self.work.ranks, len(indices) // _LEAST_SHARE)), len(indices))
+        return list(indices.tensor_split(count)) if count else []
+
+    def on(self, images: Images, labels: Tensor) -> "Context":
+        """The same model and work, on other images of this shape."""
+        _check_range(labels, self.target.num_classes)
+        return replace(self, images=images, labels=labels, kept={})
 
     def _companies(self, indices: Tensor) -> Tensor:
         """Consecutive images form companies of nearly equal size, so that none is left alone."""
@@ -105,7 +122,8 @@ def checked_images(images: Any, name: str = "images", allow_uint8: bool = False)
     low, high = images.aminmax()
     if not (low >= 0 and high <= 1):
         raise InputError(
-            f"{name} must lie in [0, 1], but run from {low:g} to {high:g}. Normalise inside the model, not before it."
+            f"{name} must lie in [0, 1], but run from {low:g} to {high:g}. Normalise inside the model, not before it: "
+            "take Normalize out of the transform, and give its values as `mean` and `std`."
         )
     return images.float().contiguous()
 
@@ -129,16 +147,26 @@ def _check_range(labels: Tensor, num_classes: int) -> None:
         raise InputError(f"labels run from {low} to {high}, but the model has {num_classes} classes.{advice}")
 
 
-def usual_batch_size(images: Tensor, device: torch.device) -> int:
-    most = 128 if device.type == "cpu" else 512
-    return max(min(most, most * 32 * 32 // images[0, 0].numel()), 4)
+def usual_batch_size(images: Images, device: torch.device) -> int:
+    """At 224 pixels, 4 on a CPU and 64 on a GPU, where the activations of a ViT-B take about 0.15 GB an image."""
+    most, pixels = (128, 128 * 32 * 32) if device.type == "cpu" else (512, 64 * 224 * 224)
+    return max(min(most, pixels // images.shape[2:].numel()), 4)
 
 
 @contextmanager
-def lent(model: Model, images: Tensor, batch_size: int, labels: Tensor | None = None) -> Iterator[Target]:
+def lent(
+    model: Model,
+    images: Tensor,
+    batch_size: int,
+    labels: Tensor | None = None,
+    mean: Channels | None = None,
+    std: Channels | None = None,
+) -> Iterator[Target]:
     """The model as a target on the images' device. Its weights are frozen, unless it runs backward passes itself."""
-    with frozen_eval(as_module(model), images[: min(2, batch_size)]) as (module, state):
+    sample = images[: min(2, batch_size)]
+    with frozen_eval(with_normalisation(as_module(model), sample, mean, std), sample) as (module, state):
         target = Target.of(module, images, batch_size, labels)
+        target = replace(target, passes=Passes(target.passes))
         for weight in state.weights if not target.trace.backward_passes else ():
             weight.requires_grad_(False)
         yield target
@@ -147,7 +175,7 @@ def lent(model: Model, images: Tensor, batch_size: int, labels: Tensor | None = 
 @contextmanager
 def attacking(
     model: Model,
-    images: Array,
+    images: Array | ImageStore,
     labels: Array,
     threat: Threat,
     seed: int,
@@ -155,6 +183,9 @@ def attacking(
     batch_size: int | None = None,
     distributed: bool = False,
     progress: bool = False,
+    mean: Channels | None = None,
+    std: Channels | None = None,
+    clock: Clock | None = None,
 ) -> Iterator[Context]:
     """Refuses bad input, then lends the model for the block. Afterwards it and the generators are as they were."""
     device = images.device if isinstance(images, Tensor) else torch.device("cpu")
@@ -163,14 +194,14 @@ def attacking(
         device = next((weight.device for weight in Snapshot(model).weights), device)
     device = device_of(model, device)
     with attack_modes(device), seeded(derive_seed(seed), device):
-        clean = checked_images(images)
+        clean = images if isinstance(images, ImageStore) else checked_images(images)
         pool = None if unlabelled is None else checked_images(unlabelled, "unlabelled images", allow_uint8=True)
         if pool is not None and pool.shape[1:] != clean.shape[1:]:
             raise InputError(f"unlabelled images have shape {tuple(pool.shape[1:])}, not {tuple(clean.shape[1:])}.")
         at_least(1, batch_size=batch_size)
         classes = checked_labels(labels, len(clean))
-        with lent(model, clean[:16].to(device), batch_size or usual_batch_size(clean, device), classes) as target:
+        batch_size = batch_size or usual_batch_size(clean, device)
+        with lent(model, clean[:16].to(device), batch_size, classes, mean, std) as target:
             _check_range(classes, target.num_classes)
-            yield Context(
-                target, threat, clean, classes, pool, Work(seed, device, target.passes, distributed, progress)
-            )
+            work = Work(seed, device, target.passes, distributed, progress, clock)
+            yield Context(target, threat, clean, classes, pool, work)

@@ -2,16 +2,20 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
+from neurobust.runtime.clock import Clock, Stopped
 from neurobust.runtime.seeds import derive_seed, seeded
 
 _Job = TypeVar("_Job")
+_Value = TypeVar("_Value")
 
 
 class Store(Protocol):
@@ -20,6 +24,19 @@ class Store(Protocol):
     def get(self, key: str) -> dict[str, Any] | None: ...
 
     def put(self, key: str, record: dict[str, Any]) -> None: ...
+
+
+@cache
+def _patient_group(world: Any) -> Any:
+    """One job may outlast the half hour after which ranks give up on each other. A rank that dies still ends a wait."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=20))
+
+
+def from_every_rank(value: Any) -> list[Any]:
+    """Each rank's value, which is plain data and CPU tensors. It waits for as long as the others work."""
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, _patient_group(dist.group.WORLD))
+    return values
 
 
 class Work:
@@ -31,40 +48,72 @@ class Work:
     """
 
     def __init__(
-        self, seed: int, device: torch.device, passes: Counter[str], distributed: bool = False, progress: bool = False
+        self,
+        seed: int,
+        device: torch.device,
+        passes: Counter[str],
+        distributed: bool = False,
+        progress: bool = False,
+        clock: Clock | None = None,
     ) -> None:
-        self.seed, self.device, self._passes = seed, device, passes
+        self.seed, self.device, self._passes, self.clock = seed, device, passes, clock or Clock()
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-        self.progress = progress and self.rank == 0
+        self.progress, self.clock.alone = progress and self.rank == 0, self.ranks == 1
         self.store: Store | None = None
-        self.spent = passes.copy()
+        self.spent = Counter(passes)
         self._calls = 0
 
+    def stream(self, name: str, run: Callable[[_Job], Any], jobs: Sequence[_Job]) -> Iterator[Any]:
+        """The result of each job in turn, on every rank. Results are plain data and CPU tensors.
+
+        When the clock stops a job, all ranks raise `Stopped` after the same result.
+        """
+        call = self._calls = self._calls + 1
+        own_bar = self.progress and self.clock.bar is None
+        for first in tqdm(range(0, len(jobs), self.ranks), name, leave=False, disable=not own_bar, delay=1):
+            number = first + self.rank
+            mine = self._run(f"{call}-{number}", name, number, run, jobs[number]) if number < len(jobs) else None
+            records = [record for record in self.of_each_rank(mine) if record]
+            for record in records:
+                self.spent.update(record["spent"])
+            for record in records:
+                if "stopped" in record:
+                    raise Stopped(record["stopped"])
+                yield record["result"]
+
     def map(self, name: str, run: Callable[[_Job], Any], jobs: Sequence[_Job]) -> list[Any]:
-        """The result of each job, on every rank. Results are plain data and CPU tensors."""
-        self._calls += 1
-        share = tqdm(range(self.rank, len(jobs), self.ranks), name, leave=False, disable=not self.progress, delay=1)
-        done = {number: self._run(name, number, run, jobs[number]) for number in share}
-        if self.ranks > 1:
-            shares: list[Any] = [None] * self.ranks
-            dist.all_gather_object(shares, done)
-            done = {number: record for records in shares for number, record in records.items()}
-        for record in done.values():
-            self.spent.update(record["spent"])
-        return [done[number]["result"] for number in range(len(jobs))]
+        """All that `stream` gives."""
+        return list(self.stream(name, run, jobs))
 
     def once(self, name: str, run: Callable[[], Any]) -> Any:
         """One job."""
         return self.map(name, lambda _: run(), [None])[0]
 
-    def _run(self, name: str, number: int, run: Callable[[_Job], Any], job: _Job) -> dict[str, Any]:
-        key = f"{self._calls}-{number}"
+    def agreed(self, value: _Value) -> _Value:
+        """The first rank's value, for a choice that rests on time and so could differ between ranks."""
+        return self.of_each_rank(value)[0]
+
+    def of_each_rank(self, value: _Value) -> list[_Value]:
+        return from_every_rank(value) if self.ranks > 1 else [value]
+
+    def _run(self, key: str, name: str, number: int, run: Callable[[_Job], Any], job: _Job) -> dict[str, Any]:
         if self.store and (saved := self.store.get(key)):
             return saved
-        before, start = self._passes.copy(), time.perf_counter()
+        before, start, clock = Counter(self._passes), time.perf_counter(), self.clock
         with seeded(derive_seed(self.seed, name, number), self.device):
-            result = run(job)
-        record = {"result": result, "spent": {**(self._passes - before), "seconds": time.perf_counter() - start}}
-        if self.store:
+            try:
+                clock.in_job = True
+                clock.now_doing(name)
+                record = {"result": run(job)}
+            except Stopped as stop:
+                record = {"stopped": stop.args[0]}
+            except KeyboardInterrupt:
+                if not clock.may_stop:
+                    raise
+                record = {"stopped": "interrupted"}
+            finally:
+                clock.in_job = False
+        record["spent"] = {**(self._passes - before), "seconds": time.perf_counter() - start}
+        if self.store and "result" in record:
             self.store.put(key, record)
         return record

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from neurobust import Classifier, InputError
-from neurobust.callbacks import Robustness
+from neurobust import Classifier, InputError, evaluate
+from neurobust.callbacks import BothAccuracies, Robustness
 from neurobust.callbacks.batches import ImageCallback
 from neurobust.data import CIFAR10C, Npz
 from neurobust.networks import FCnet
@@ -70,3 +70,22 @@ def test_only_models_trained_on_the_same_images_are_seeds(trainer, tmp_path):
         callback.report.typed.model.training_seed = number
         reports.append(callback.report)
     assert [row["runs"] for row in Comparison(reports).rows] == [2, 1]
+
+
+def test_validate_returns_robust_accuracy_and_a_normalising_loader_gives_the_result_of_evaluate(trainer):
+    images, labels, model = torch.randint(256, (6, 3, 32, 32)) / 255, torch.arange(6), small()
+    callback = Robustness("pgd", effort=0.1, mean=[0.4, 0.5, 0.6], std=0.25)
+    normalised = TensorDataset((images - torch.tensor(callback.mean).view(3, 1, 1)) / 0.25, labels)
+    (metrics,) = trainer(callbacks=[callback]).validate(model, DataLoader(normalised, 4))
+    direct = evaluate(model, images, labels, "pgd", effort=0.1, mean=callback.mean, std=0.25)
+    assert metrics["val/robust_accuracy"] == pytest.approx(direct.robust_accuracy)
+    assert torch.equal(callback.report.adversarial, direct.adversarial)
+
+
+def test_with_an_ema_both_accuracies_are_logged(trainer):
+    model = Classifier(FCnet((3, 32, 32), 10, hidden=[]), ema_decay=0.99, learning_rate=0.1)
+    runner, data = trainer(max_epochs=4, callbacks=[BothAccuracies()]), loader(10)
+    runner.fit(model, data, data)
+    images, labels = data.dataset.tensors
+    for name, network in (("val/accuracy", model.network), ("val/latest_accuracy", model.latest)):
+        assert runner.callback_metrics[name] == pytest.approx((network(images).argmax(1) == labels).sum() / 10)

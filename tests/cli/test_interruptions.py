@@ -46,7 +46,7 @@ def test_sigterm_ends_an_attack_at_once_and_the_same_command_goes_on(cli, data_r
         cli(*words)
     assert time.monotonic() - start < 50 and signal.getsignal(signal.SIGTERM) == handler
     assert record_of(cli(*words))["attacks"][0]["images"] == 10
-    assert len(Stalling.batches) == 5 + 1
+    assert len(Stalling.batches) == 8 + 1
     assert not list(Path("runs/.unfinished").iterdir())
 
 
