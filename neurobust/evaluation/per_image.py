@@ -67,5 +67,5 @@ def gallery(state: WorstCase, rows: record.PerImage, names: Sequence[str]) -> It
             clean=as_png(clean[0]),
             attacked=as_png(attacked[0]),
             difference=as_png(0.5 + scale * change[0], Resampling.NEAREST),  # smoothing would lower its contrast
-            **{key: names[each[one]] if each[one] >= 0 else "NaN" for key, each in classes.items()},
+            **{key: names[int(each[one])] if each[one] >= 0 else "NaN" for key, each in classes.items()},
         )

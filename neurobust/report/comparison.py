@@ -1,35 +1,45 @@
-"""Many runs in one table, with mean and deviation over seeds."""
+"""Many runs on one page: who leads at each budget, and the evaluations behind that."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePath
-from statistics import fmean
+from functools import cached_property
+from pathlib import Path
 
 from markupsafe import Markup
 
 from neurobust.errors import InputError
-from neurobust.report import sections, tables
-from neurobust.report.charts import Chart
-from neurobust.report.page import Page, Section
-from neurobust.report.record import Evaluation, corruption_mean
+from neurobust.report import curves, sections, tables, terms
+from neurobust.report.charts import Intervals
+from neurobust.report.grouping import Contestant, Experiment, attack_figures, contestants, figures_of
+from neurobust.report.page import Contents, Page, Section
+from neurobust.report.ranking import Ranking, rankings
+from neurobust.report.record import Evaluation
 from neurobust.report.result import Report
-from neurobust.report.tables import Row, spread
+from neurobust.report.tables import Row
+
+_LINK = Markup('<a href="#{}">{}</a>')
+_IN_THE_HEADING = ("threat", "data")
+_NOT_FOR_A_PAPER = ("rank", "as logged %", "p against the leader", "warnings")
 
 
 class Comparison(Page):
-    """Reports side by side. Those that differ only in their seeds share a row.
+    """Reports side by side. `save` writes `report.html`, the tables as Markdown, CSV and LaTeX, and the charts.
 
-    `save` writes `report.html`, and `table` and `details` as Markdown, CSV and LaTeX.
+    Attributes:
+        rows: One for each model and budget, ranked, with the model's lowest figure there.
+        details: One for each figure of each evaluation.
     """
 
     def __init__(self, reports: Sequence[Report]) -> None:
-        groups = _grouped([report.typed for report in reports])
-        # Rows that would look alike differ in some setting, so number them as their sections on the page are.
-        names = [runs[0].name for runs in groups]
-        titles = [name if names.count(name) == 1 else f"{name} [{number}]" for number, name in enumerate(names, 1)]
-        self.groups = list(zip(titles, groups, strict=True))
-        self.rows = tables.without_empty_columns([_row(*group) for group in self.groups])
-        self.details = [row for group in self.groups for row in _details(*group)]
+        if not reports:
+            raise InputError("There are no reports to compare.")
+        self.rankings = rankings(contestants([report.typed for report in reports]))
+        self.models = list(dict.fromkeys(entry.model for ranking in self.rankings for entry in ranking.entries))
+        self.rows = tables.without_empty_columns([row for ranking in self.rankings for row in ranking.rows])
+        details = [row for model in self.models for each in model.experiments for row in _details(model, each)]
+        self.details = tables.without_empty_columns(details)
+        self._runs = [(model, run) for model in self.models for each in model.experiments for run in each.runs]
+        self._anchors = {id(run): f"run-{number}" for number, (_, run) in enumerate(self._runs, 1)}
 
     @classmethod
     def find(cls, paths: Iterable[str | Path]) -> "Comparison":
@@ -42,102 +52,117 @@ class Comparison(Page):
             files.update(dict.fromkeys(found))
         return cls([Report.load(file) for file in files])
 
+    @cached_property
+    def _conclusions(self) -> list[tuple[str, str]]:
+        """On clean accuracy only where nothing was attacked."""
+        ranked = [ranking for ranking in self.rankings if ranking.threat] or self.rankings
+        several = len({ranking.data for ranking in ranked}) > 1
+        said = [(f"On {ranking.data}: " * several, *ranking.conclusion()) for ranking in ranked]
+        return [(data + lead, trust) for data, lead, trust in said]
+
+    @property
+    def conclusion(self) -> str:
+        """Who leads, and whether a paired test supports it: a line for each budget."""
+        return "\n".join(tables.one_line(" ".join(filter(None, each))) for each in self._conclusions)
+
     def __repr__(self) -> str:
-        return tables.as_text(self.rows)
+        parts = [tables.paragraph(line) for line in self.conclusion.splitlines()]
+        for ranking in self.rankings:
+            parts.append(f"{tables.one_line(ranking.title)}\n{tables.as_text(_narrowed(ranking.rows, 'as logged %'))}")
+        return "\n\n".join(parts)
 
     def sections(self) -> Iterator[Section]:
-        every = list(enumerate((title, run) for title, runs in self.groups for run in runs))
-        links = [Markup('<a href="#run-{}">{}</a>').format(k, title) for k, (title, run) in every if run.findings]
-        warning = "Read the findings before trusting the figures for: " + Markup(", ").join(links) + "."
-        lead = (
-            "Robust accuracy is each image's worst case over the attacks run, and is an upper bound. "
-            "± is the standard deviation over runs that differ only in their seeds."
-        )
-        yield Section("Robustness compared", lead, warnings=[warning] if links else [], table=self.rows, level=1)
-        curves = []
-        for title, runs in self.groups:
-            if levels := list(zip(*(run.curves["noise"] for run in runs), strict=True)):
-                curves.append((title, [(each[0].at, fmean(p.accuracy.value for p in each)) for each in levels]))
-        if curves:
-            chart = Chart("Accuracy", "standard deviation of the noise", curves, limits=(None, None))
-            yield Section("Accuracy under Gaussian noise", charts=[chart])
-        yield Section("", folded="By attack, point of a curve and corruption", table=self.details)
-        for k, (title, run) in every:
+        verdict = [Markup("<b>{}</b> {}").format(*each) for each in self._conclusions]
+        doubted = {model: self._link(run, model.title) for model, run in reversed(self._runs) if run.findings}
+        links = Markup(", ").join(reversed(doubted.values()))
+        warnings = [Markup("Read the findings before trusting the figures for: {}.").format(links)] if doubted else []
+        yield Section("Robustness compared", verdict=verdict, warnings=warnings, level=1)
+        explained: set[str] = set()
+        for number, ranking in enumerate(self.rankings, 1):
+            section = self._ranked(ranking, number)
+            yield replace(section, terms={key: text for key, text in section.terms.items() if key not in explained})
+            explained |= set(section.terms)
+        yield from curves.compared(self.models)
+        words = " ".join(name for _, run in self._runs for name in attack_figures(run))
+        yield Section("Single evaluations and attacks", terms.SINGLES, terms=terms.of_attacks(words))
+        yield from (Section(model.title, table=self._singles(model), level=3) for model in self.models)
+        rows = [{"figure": f"{row['model']}: {row['figure']}", "accuracy %": None} | _rest(row) for row in self.details]
+        yield Section("", folded="Every figure, with the points of curves and the corruptions", table=rows)
+
+    def attached(self) -> Iterator[tuple[str, Sequence[Section]]]:
+        for model, run in self._runs:
             first, *rest = sections.of(run)
-            yield from [replace(first, title=title, anchor=f"run-{k}"), *rest]
+            yield self._anchors[id(run)], [replace(first, title=model.title), *rest]
 
-    def _save_data(self, folder: Path) -> None:
-        tables.save(self.rows, folder / "table")
-        tables.save(self.details, folder / "details")
+    def _link(self, run: Evaluation, text: object) -> Markup:
+        return _LINK.format(self._anchors[id(run)], text)
 
+    def _ranked(self, ranking: Ranking, number: int) -> Section:
+        rows = _narrowed(ranking.rows, "rank", "as logged %")
+        for row, whole, entry in zip(rows, ranking.rows, ranking.entries, strict=True):
+            row["model"] = Markup("{}.&nbsp;{}").format(whole["rank"], self._link(entry.shown.first, row["model"]))
+        columns = (("robust", "robust %"), ("clean", "clean %"))
+        series = [(name, [row[key] for row in rows]) for name, key in columns if key in rows[0]]
+        names = [f"{each.model.title}{' (unfinished)' * bool(each.shown.first.stopped)}" for each in ranking.entries]
+        label = f"accuracy at {ranking.threat}" if ranking.threat else "accuracy"
+        charts = [Intervals(label, names, series, f"ranking-{number}")] if ranking.threat or len(rows) > 1 else []
+        return Section(ranking.title, table=rows, terms=terms.of_ranking(ranking.threat, rows[0]), charts=charts)
 
-def _grouped(records: Sequence[Evaluation]) -> list[list[Evaluation]]:
-    """Runs that differ only in their seeds, in groups. Only a repeat that gave the very same figures is left out."""
-    experiments: dict[str, dict[str, Evaluation]] = {}
-    for run in records:
-        corruptions = [(row.kind, row.severity, row.images) for row in run.corruptions]
-        points = [(name, point.at) for name, curve in run.curves.items() for point in curve]
-        key = repr([run.group, run.neurobust_version, run.unlabelled, corruptions, points, run.model.weights_in_use])
-        outcome = repr([run.model.weights, run.model.behaviour, run.seed, figures_of(run), run.warnings])
-        experiments.setdefault(key, {}).setdefault(outcome, run)
-    groups: list[list[Evaluation]] = []
-    for runs in experiments.values():
-        found: list[list[Evaluation]] = []
-        # By file name, so that each seed's best.ckpt meets the others' best.ckpt.
-        for run in sorted(runs.values(), key=lambda run: PurePath(run.model.checkpoint or "").name):
-            if group := next((each for each in found if all(_are_seeds(run, other) for other in each)), None):
-                group.append(run)
-            else:
-                found.append([run])
-        groups += found
-    return groups
+    def _singles(self, model: Contestant) -> list[Row]:
+        """Each of its experiments, with its attacks beneath where they say more than its worst case."""
+        rows: list[Row] = []
+        shown = [entry.shown for ranking in self.rankings for entry in ranking.entries]
+        for each in sorted(model.experiments, key=lambda each: (not each.robust, each.first.threat.eps, each.percent)):
+            name = Markup("<b>{}</b>").format(each.attacks) if each in shown else each.attacks
+            more = [self._link(run, f"run {number}") for number, run in enumerate(each.runs[1:], 2)]
+            row = {
+                "evaluation": Markup(", ").join([self._link(each.first, name), *more]),
+                "accuracy %": each.robust or each.clean,
+                "threat": each.robust and str(each.first.threat),
+                "clean %": each.robust and each.clean,
+                "images": each.first.data.images,
+                "warnings": each.warnings,
+            }
+            rows.append(row)
+            figures = [attack_figures(run) for run in each.runs]
+            for name in figures[0] if len(figures[0]) > 1 else ():
+                if all(name in other for other in figures):
+                    score = tables.score((other[name] for other in figures), each.first.data.images)
+                    cell = Markup('<span class="beneath">{}</span>').format(name)
+                    rows.append(dict.fromkeys(row) | {"evaluation": cell, "accuracy %": score})
+        return tables.without_empty_columns(rows)
 
-
-def _are_seeds(first: Evaluation, second: Evaluation) -> bool:
-    """Whether one experiment's runs are the same model attacked at two seeds, or come from two training runs."""
-    if first.model.weights == second.model.weights:
-        return first.model.behaviour == second.model.behaviour and first.seed != second.seed
-    return first.model.training_seed is None or first.model.training_seed != second.model.training_seed
-
-
-def _row(title: str, runs: Sequence[Evaluation]) -> Row:
-    """A figure that was not measured is None."""
-    first = runs[0]
-    attacked = first.headline.robust is not None
-    return {
-        "model": title,
-        "weights": first.model.weights_in_use,
-        "draws averaged": first.model.averaged_draws if first.model.averaged_draws > 1 else None,
-        "data": f"{first.data.name}, {first.data.split}",
-        "images": first.data.images,
-        "threat": first.threat.text if attacked else None,
-        "attacks": first.suite if attacked else None,
-        "runs": len(runs),
-        "clean %": spread(run.headline.clean.value for run in runs),
-        "robust %": spread(run.headline.robust.value for run in runs if run.headline.robust),
-        "as logged %": spread(run.logged_accuracy for run in runs),
-        "corrupted %": spread(corruption_mean(run.corruptions) for run in runs if run.corruptions),
-        "warnings": sum(len(run.findings) for run in runs),
-    }
+    def _files(self) -> Iterator[tuple[str, Contents]]:
+        for stem, rows in (("table", self.rows), ("details", self.details)):
+            yield f"{stem}.md", tables.as_markdown(rows).encode()
+            yield f"{stem}.csv", tables.as_csv(rows).encode()
+        clean_first = [{key: row[key] for key in ("model", "clean %")} | dict(row) for row in self.rows]
+        paper = _narrowed(clean_first, *_NOT_FOR_A_PAPER)
+        yield "table.tex", tables.as_latex(paper, [each.title for each in self.rankings for _ in each.rows]).encode()
+        yield "details.tex", tables.as_latex(self.details).encode()
 
 
-def figures_of(run: Evaluation) -> dict[str, float]:
-    """Every accuracy of an evaluation, by a name that is the same in its repeats."""
-    figures = {"clean": run.headline.clean.value}
-    for attack in run.attacks if run.suite != "audit" else ():  # the audit's stages vary from run to run
-        name = attack.name + (" (the attack)" if attack.name in ("clean", "worst case") else "")
-        figures[name] = attack.accuracy.value
-        if attack.logged_accuracy is not None:
-            figures[f"{name}, as logged"] = attack.logged_accuracy
-    if run.headline.robust:
-        figures["worst case"] = run.headline.robust.value
-    figures |= {f"{name} {point.at:.4g}": point.accuracy.value for name, curve in run.curves.items() for point in curve}
-    figures |= {row.kind: corruption_mean(run.corruptions, row.kind) for row in run.corruptions}
-    return figures | ({"mean over corruptions": corruption_mean(run.corruptions)} if run.corruptions else {})
+def _narrowed(rows: Sequence[Row], *dropped: str) -> list[dict[str, object]]:
+    """Without these columns, those that a heading gives, and those that say nothing."""
+    dropped += _IN_THE_HEADING + (("runs",) if all(row["runs"] == 1 for row in rows) else ())
+    return [{key: row[key] for key in row if key not in dropped} for row in tables.without_empty_columns(rows)]
 
 
-def _details(title: str, runs: Sequence[Evaluation]) -> Iterator[Row]:
-    each = [figures_of(run) for run in runs]
+def _rest(row: Row) -> dict[str, object]:
+    return {key: value for key, value in row.items() if key not in ("model", "figure")}
+
+
+def _details(model: Contestant, experiment: Experiment) -> Iterator[Row]:
+    first, each = experiment.first, [figures_of(run) for run in experiment.runs]
+    corruptions = {"mean over corruptions", *(row.kind for row in first.corruptions)}  # which have other images
     for name in each[0]:
-        values = [figures[name] for figures in each if name in figures]
-        yield {"model": title, "figure": name, "runs": len(values), "accuracy %": spread(values)}
+        values, images = [figures[name] for figures in each if name in figures], first.data.images
+        yield {
+            "model": model.title,
+            "figure": name,
+            "runs": len(values),
+            "accuracy %": tables.spread(values) if name in corruptions else tables.score(values, images),
+            "attacks": experiment.attacks,
+            "threat": experiment.robust and str(first.threat),
+            "images": None if name in corruptions else images,
+        }

@@ -90,7 +90,9 @@ class Budget(Record):
 
     def size_text(self, size: float) -> str:
         """The size of a change, written as the budget is."""
-        return f"{255 * size:.3g}/255" if self.in_levels and size else f"{size:.3g}"
+        if size == math.inf:
+            return "none found"
+        return f"{round(255 * size, 2):g}/255" if self.in_levels and size else f"{size:.4g}"
 
 
 class Accuracies(Record):
@@ -280,6 +282,29 @@ class Evaluation(FileRecord):
     def headline(self) -> Accuracies:
         """For a random model, the expected accuracy of one draw."""
         return self.accuracy["expected"]
+
+    @property
+    def attacked(self) -> bool:
+        """Whether the robust figure says more than the clean one. A run can be stopped before it does."""
+        robust, clean = self.headline.robust, self.headline.clean
+        return robust is not None and not (self.stopped and not self.attacks and robust.value >= clean.value)
+
+    @property
+    def checked(self) -> bool:
+        """Whether the checks for gradient masking ran."""
+        return bool(self.attacks) and self.threat.eps > 0
+
+    @property
+    def scaled_effort(self) -> float:
+        """`effort`, or 1 where the attacks have fixed settings and so ignore it."""
+        return self.effort if self.suite in ("audit", "quick", "pgd", "minimal") else 1
+
+    @property
+    def median_least_change(self) -> float | None:
+        """Infinite if none was found for half of the images, and None if none was sought."""
+        if self.least_change is None:
+            return None
+        return math.inf if self.least_change.median is None else self.least_change.median
 
     @property
     def logged_accuracy(self) -> float | None:

@@ -1,18 +1,30 @@
 """The result of one evaluation."""
 
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from neurobust.errors import InputError
-from neurobust.report import sections
-from neurobust.report.page import RecordPage, Section
-from neurobust.report.record import Corruption, Evaluation, Finding
-from neurobust.storage.files import replacing
+from neurobust.report import curves, sections, tables, verdict
+from neurobust.report.page import Contents, RecordPage, Section
+from neurobust.report.record import Corruption, Evaluation, Finding, PerImage
+
+_VALUES_AT_ONCE = 2**22
+
+
+class Images(Protocol):
+    """NCHW images on the CPU or on disk, of which any can be read."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, indices: Tensor, /) -> Tensor: ...
 
 
 @dataclass(repr=False, eq=False)
@@ -20,15 +32,61 @@ class Report(RecordPage[Evaluation]):
     """An evaluation's figures, as fractions.
 
     Attributes:
-        adversarial: Each image's worst case, on the CPU: the images behind `robust_accuracy`. `load` leaves it None.
-        labels: Their true classes.
+        worst_cases: Where `adversarial` is read from.
+        labels: The true classes.
         on_saved: Called once, after `save` has first written everything.
     """
 
     schema = Evaluation
-    adversarial: Tensor | None = None
+    worst_cases: Images | None = None
     labels: Tensor | None = None
     on_saved: Callable[[], object] | None = None
+
+    @property
+    def adversarial(self) -> Tensor | None:
+        """Each image's worst case, on the CPU: the images behind `robust_accuracy`. It is None after `load`.
+
+        The first use reads them all into memory, which `save` never does.
+        """
+        if not isinstance(images := self.worst_cases, Tensor | None):
+            images = self.worst_cases = images[torch.arange(images.shape[0])]
+        return images
+
+    @adversarial.setter
+    def adversarial(self, images: Tensor | None) -> None:
+        self.worst_cases = images
+
+    @property
+    def per_image(self) -> dict[str, list[Any]] | None:
+        """Equal columns, ready for `pandas.DataFrame`. It is None for a report of release 0.4.0 or earlier.
+
+        - `index`, `source`: the image's place in its source, and its file name if it has one.
+        - `label`, `clean_prediction`, `adversarial_prediction`: classes. A random model's is its commonest answer.
+        - `correct`: the share of right draws on the worst case. Its mean is `robust_accuracy`.
+        - `margin`: there, the best wrong logit less the true one.
+        - `distance`: the size of the change, or for `minimal` of the least change, and infinite if none was found.
+        - `attack`: the one that gave the worst case, or None if that is the clean image.
+        - `target`: in a targeted run, the class aimed at.
+        """
+        if (rows := self.typed.per_image) is None:
+            return None
+        columns = {name: list(column) for name in PerImage.model_fields if (column := getattr(rows, name))}
+        return columns | {"distance": curves.least_changes(self.typed) or columns["distance"]}
+
+    @property
+    def target_success(self) -> float | None:
+        """In a targeted run, the share of answers that are the target. `typed.target_success` has its interval."""
+        return success.value if (success := self.typed.target_success) else None
+
+    @property
+    def median_least_change(self) -> float | None:
+        """For `minimal`, over all images. It is infinite if none was found for half of them."""
+        return self.typed.median_least_change
+
+    @property
+    def accuracy_by_budget(self) -> list[tuple[float, float]] | None:
+        """For `minimal`, 0 and each budget at which an image breaks, with the accuracy from there to the next."""
+        return curves.accuracy_by_budget(least) if (least := curves.least_changes(self.typed)) else None
 
     @property
     def clean_accuracy(self) -> float:
@@ -73,28 +131,31 @@ class Report(RecordPage[Evaluation]):
         return sections.of(self.typed)
 
     def __repr__(self) -> str:
-        return sections.summary(self.typed)
+        return verdict.summary(self.typed)
+
+    def _files(self) -> Iterator[tuple[str, Contents]]:
+        yield from super()._files()
+        if columns := self.per_image:
+            rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+            yield "images.csv", tables.as_csv(rows).encode()
+        if (images := self.worst_cases) is not None and (labels := self.labels) is not None:
+            yield "adversarial.npz", lambda file: _write_npz(file, images, labels, self.typed.class_names)
 
     def save(self, folder: str | Path) -> Path:
-        """Writes `report.json`, `report.html` and `adversarial.npz` there, in place of any earlier ones.
+        """Writes `report.json`, `report.html`, `images.csv`, `adversarial.npz` and any charts, replacing earlier ones.
 
-        A report that holds no images removes those of any other run.
+        A report that holds no images, or no results for each, removes those of any other run.
 
         Returns:
             The path of the page.
         """
-        images = Path(folder, "adversarial.npz").expanduser()
-        if self.adversarial is not None and self.labels is not None:
-            with replacing(images) as file:
-                names = np.array(self.typed.class_names)
-                np.savez(file, test_x=self.adversarial.numpy(), test_y=self.labels.numpy(), class_names=names)
-                file.flush()  # so that a full disk stops it before any earlier file is replaced
-                page = super().save(folder)
-        else:
-            foreign = images.exists() and not self._is_saved_in(images.parent)
-            page = super().save(folder)
-            if foreign:
-                images.unlink()
+        folder = Path(folder).expanduser()
+        lacking = self.worst_cases is None or self.labels is None
+        foreign = ["adversarial.npz"] * lacking + ["images.csv"] * (self.typed.per_image is None)
+        foreign = [name for name in foreign if (folder / name).exists() and not self._is_saved_in(folder)]
+        page = super().save(folder)
+        for name in foreign:
+            (folder / name).unlink()
         finish, self.on_saved = self.on_saved, None
         if finish:
             finish()
@@ -107,3 +168,16 @@ class Report(RecordPage[Evaluation]):
             return self.load(folder).typed.model_dump(include=run) == self.typed.model_dump(include=run)
         except InputError:
             return False
+
+
+def _write_npz(file: BinaryIO, images: Images, labels: Tensor, class_names: list[str]) -> None:
+    """As `numpy.savez` would, but reading the images a batch at a time."""
+    shape = tuple(images.shape)
+    with zipfile.ZipFile(file, "w") as archive:
+        with archive.open("test_x.npy", "w", force_zip64=True) as member:
+            np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
+            for batch in torch.arange(shape[0]).split(max(_VALUES_AT_ONCE // int(np.prod(shape[1:])), 1)):
+                member.write(np.asarray(images[batch].numpy(), "<f4").tobytes())
+        for name, array in (("test_y", labels.numpy()), ("class_names", np.array(class_names))):
+            with archive.open(f"{name}.npy", "w") as member:
+                np.lib.format.write_array(member, array)

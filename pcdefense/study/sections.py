@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from neurobust.report.charts import Chart
 from neurobust.report.page import RecordPage, Section
-from neurobust.report.sections import stressed
 from neurobust.report.tables import Row, as_text
+from neurobust.report.verdict import stressed
 from pcdefense.study.record import BLUR, CARLINI, CONFIDENT, Counts, Curves, Outcomes, Share, StudyRecord
 
 _NOISY = """This model's gradient is mostly noise, so the adaptive figures here may be far too high. Run the audit,

@@ -40,25 +40,26 @@ def run(model, name=None, training=None, **settings):
 
 
 def runs(*reports):
-    return [row["runs"] for row in Comparison(reports).rows]
+    return [len(each.runs) for model in Comparison(reports).models for each in model.experiments]
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
 @pytest.mark.parametrize(("name", "seed"), [(None, 0), ("mine", 0), ("mine", 1)])
 def test_a_setting_that_the_weights_do_not_show_gets_a_row_of_its_own(holder, name, seed):
-    assert runs(run(noisy(0.1, holder), name), run(noisy(0.2, holder), name, seed=seed)) == [1, 1]
+    reports = [run(noisy(0.1, holder), name), run(noisy(0.2, holder), name, seed=seed)]
+    assert [row["runs"] for row in Comparison(reports).rows] == [1, 1]
 
 
 def test_other_weights_are_seeds_only_if_their_attributes_are_the_same():
     first, second = (run(noisy(weights=k, seed=k, source=f"runs/{k}/last.ckpt"), "mine") for k in (0, 1))
-    assert runs(first, second, run(noisy(0.2, weights=2), "mine")) == [2, 1]
+    assert sorted(runs(first, second, run(noisy(0.2, weights=2), "mine"))) == [1, 2]
 
 
 def test_a_repeat_counts_once_and_another_seed_of_the_attack_is_averaged():
     assert runs(run(noisy()), run(noisy()), run(noisy(), seed=1)) == [2]
 
 
-def test_another_pool_gets_a_row_of_its_own():
+def test_another_pool_is_another_experiment():
     assert runs(*(run(noisy(), unlabelled=torch.full((4, 1, 6, 6), grey)) for grey in (0.2, 0.8))) == [1, 1]
 
 

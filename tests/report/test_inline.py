@@ -13,6 +13,7 @@ from neurobust import InputError, Report
 from neurobust.report import Comparison, ImageRows
 from pcdefense import StudyReport
 from tests.paths import FIXTURES
+from tests.records import draw_each_chart_once
 
 
 def shown(result):
@@ -23,7 +24,8 @@ def shown(result):
     return tags, [text for text in texts if text.strip()]
 
 
-def test_each_result_is_its_saved_page_in_a_frame_that_runs_no_script(tmp_path):
+def test_each_result_is_its_saved_page_in_a_frame_that_runs_no_script(tmp_path, monkeypatch):
+    draw_each_chart_once(monkeypatch)
     report = Report.load(FIXTURES / "format-1")
     report.typed.name = '"></iframe><b>$x$ &amp;'
     for result in (report, Comparison([report]), StudyReport.load(FIXTURES / "study-format-1.json")):

@@ -12,11 +12,16 @@ from neurobust import InputError, Report, evaluate
 from neurobust.evaluation import Subject
 from neurobust.report import Comparison, Finding, tables
 from tests.miniature import Linear
-from tests.records import MARKUP, draw_each_chart_once, edits, is_escaped
+from tests.records import MARKUP, draw_no_charts, edits, is_escaped
 
 NASTY = "=1+1 <b>bold</b> | & _x_ \\input{y} 5%"
 PRETRAINING = {"images": 6400, "seconds": 7200.0, "cpu_seconds": 14000.4, "sources": {}}
 COST = {"images": 12800, "seconds": 1.26, "cpu_seconds": 2.5, "sources": {"pretraining": PRETRAINING, "other": None}}
+
+
+@pytest.fixture(autouse=True)
+def no_charts(monkeypatch):
+    draw_no_charts(monkeypatch)
 
 
 def run(seed=0, name="linear", eps=0.02, **settings):
@@ -93,8 +98,10 @@ def test_seeds_share_a_row_and_other_settings_do_not(cli, tmp_path):
     with (folder / "table.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     robust = 100 * torch.tensor([report.robust_accuracy for report in reports[:3]])
-    assert [(row["model"], row["runs"]) for row in rows] == [("'" + NASTY, "3"), ("other [2]", "1"), ("other [3]", "1")]
-    assert (float(rows[0]["robust %"]), float(rows[0]["robust % deviation"])) == pytest.approx(
+    found = {(row["model"], row["threat"], row["runs"]) for row in rows}
+    assert found == {("'" + NASTY, "Linf 0.02", "3"), ("other", "Linf 0.02", "1"), ("other", "Linf 0.01", "1")}
+    (seeds,) = (row for row in rows if row["runs"] == "3")
+    assert (float(seeds["robust %"]), float(seeds["robust % deviation"])) == pytest.approx(
         (robust.mean().item(), robust.std().item())
     )
     assert f"{robust.mean():.1f} ± {robust.std():.1f}" in cli.output
@@ -148,15 +155,15 @@ def test_details_average_each_attack_and_each_level_of_noise_over_seeds(tmp_path
     reports = [run(seed, NASTY, noise_sweep=[0.1, 0.3]) for seed in (0, 1)]
     for report, logged in zip(reports, (0.2, 0.4), strict=True):
         report.typed.attacks[0].name, report.typed.attacks[0].logged_accuracy = NASTY, logged
-    comparison = Comparison([*reports, run(0, NASTY)])
-    assert [row["runs"] for row in comparison.rows] == [2, 1]
+    comparison = Comparison(reports)
+    assert [row["runs"] for row in comparison.rows] == [2]
     assert comparison.rows[0]["as logged %"] == pytest.approx((30, 200**0.5))
     noisy = [report.record["curves"]["noise"][1]["accuracy"]["value"] for report in reports]
     (row,) = (row for row in comparison.details if row["figure"] == "noise 0.3")
     assert row["accuracy %"].mean == pytest.approx(50 * sum(noisy))
     page = Page(comparison.save(tmp_path))
     assert "Accuracy under Gaussian noise" in page.text and "bold" not in page.text
-    assert f"'{NASTY} [1],'{NASTY},2," in (tmp_path / "details.csv").read_text(encoding="utf-8")
+    assert f"'{NASTY},'{NASTY},2," in (tmp_path / "details.csv").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -167,8 +174,7 @@ def test_a_report_saved_by_a_windows_editor_opens(encoding, tmp_path):
     assert Report.load(tmp_path).record == record
 
 
-def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path, monkeypatch):
-    draw_each_chart_once(monkeypatch)
+def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path):
     report = run(eps_sweep=[0.01], steps_sweep=[1], noise_sweep=[0.1])
     report.findings.append(Finding(seen="A warning."))
     report.corruptions = [{"kind": "fog", "severity": 1, "images": 4, "accuracy": {"value": 0.5, "low": 0, "high": 1}}]
@@ -183,7 +189,7 @@ def test_no_edited_field_becomes_markup_or_a_traceback(tmp_path, monkeypatch):
             assert str(path) in str(error)
             continue
         comparison = Comparison([edited, Report(edited.typed.model_copy(update={"seed": -1}))])
-        page = comparison.save(tmp_path).read_text(encoding="utf-8")
+        page = comparison._html().decode()
         assert is_escaped(page) and "\x1b" not in f"{edited}{comparison}", field
         shown |= {field} if "&lt;x-" in page else set()
     assert {("gallery", 0, "clean"), ("per_class", 0, "name"), ("findings", 0, "seen"), ("suite",)} <= shown

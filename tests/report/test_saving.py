@@ -43,10 +43,10 @@ def test_a_loaded_report_keeps_its_own_images_and_removes_another_runs(tmp_path)
     assert contents(tmp_path)["adversarial.npz"] == images
     run().save(tmp_path)
     loaded.save(tmp_path)
-    assert set(contents(tmp_path)) == {"report.json", "report.html"}
+    assert set(contents(tmp_path)) == {"report.json", "report.html", "images.csv"}
 
 
-@pytest.mark.parametrize("size", [100, 4000], ids=["no room for the images", "room for the images alone"])
+@pytest.mark.parametrize("size", [100, 4000], ids=["no room", "room for the small files alone"])
 def test_a_full_disk_is_named_and_changes_nothing(size, tmp_path):
     run().save(tmp_path)
     before, report, calls = contents(tmp_path), run(), []
