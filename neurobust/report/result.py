@@ -4,12 +4,13 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from neurobust.data.store import ImageStore
 from neurobust.errors import InputError
 from neurobust.report import curves, sections, tables, verdict
 from neurobust.report.page import Contents, RecordPage, Section
@@ -18,43 +19,21 @@ from neurobust.report.record import Corruption, Evaluation, Finding, PerImage
 _VALUES_AT_ONCE = 2**22
 
 
-class Images(Protocol):
-    """NCHW images on the CPU or on disk, of which any can be read."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, indices: Tensor, /) -> Tensor: ...
-
-
 @dataclass(repr=False, eq=False)
 class Report(RecordPage[Evaluation]):
     """An evaluation's figures, as fractions.
 
     Attributes:
-        worst_cases: Where `adversarial` is read from.
-        labels: The true classes.
+        adversarial: Each image's worst case, on the CPU or on disk: the images behind `robust_accuracy`. `load` leaves
+            it None.
+        labels: Their true classes.
         on_saved: Called once, after `save` has first written everything.
     """
 
     schema = Evaluation
-    worst_cases: Images | None = None
+    adversarial: Tensor | ImageStore | None = None
     labels: Tensor | None = None
     on_saved: Callable[[], object] | None = None
-
-    @property
-    def adversarial(self) -> Tensor | None:
-        """Each image's worst case, on the CPU: the images behind `robust_accuracy`. It is None after `load`.
-
-        The first use reads them all into memory, which `save` never does.
-        """
-        if not isinstance(images := self.worst_cases, Tensor | None):
-            images = self.worst_cases = images[torch.arange(images.shape[0])]
-        return images
-
-    @adversarial.setter
-    def adversarial(self, images: Tensor | None) -> None:
-        self.worst_cases = images
 
     @property
     def per_image(self) -> dict[str, list[Any]] | None:
@@ -138,7 +117,7 @@ class Report(RecordPage[Evaluation]):
         if columns := self.per_image:
             rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
             yield "images.csv", tables.as_csv(rows).encode()
-        if (images := self.worst_cases) is not None and (labels := self.labels) is not None:
+        if (images := self.adversarial) is not None and (labels := self.labels) is not None:
             yield "adversarial.npz", lambda file: _write_npz(file, images, labels, self.typed.class_names)
 
     def save(self, folder: str | Path) -> Path:
@@ -150,7 +129,7 @@ class Report(RecordPage[Evaluation]):
             The path of the page.
         """
         folder = Path(folder).expanduser()
-        lacking = self.worst_cases is None or self.labels is None
+        lacking = self.adversarial is None or self.labels is None
         foreign = ["adversarial.npz"] * lacking + ["images.csv"] * (self.typed.per_image is None)
         foreign = [name for name in foreign if (folder / name).exists() and not self._is_saved_in(folder)]
         page = super().save(folder)
@@ -170,7 +149,7 @@ class Report(RecordPage[Evaluation]):
             return False
 
 
-def _write_npz(file: BinaryIO, images: Images, labels: Tensor, class_names: list[str]) -> None:
+def _write_npz(file: BinaryIO, images: Tensor | ImageStore, labels: Tensor, class_names: list[str]) -> None:
     """As `numpy.savez` would, but reading the images a batch at a time."""
     shape = tuple(images.shape)
     with zipfile.ZipFile(file, "w") as archive:

@@ -48,7 +48,8 @@ def _attacks(run: Evaluation) -> Section | None:
         copies = "varied copies of the images under test, as no unlabelled pool was given"
         pool = f"a pool of {run.unlabelled:,} unlabelled images" if run.unlabelled else copies
         note += f" The surrogate was distilled on {pool}."
-    words = " ".join(f"{each.name} {each.settings['class_path']} {each.access}" for each in run.attacks)
+    kinds = (each.settings["class_path"].rpartition(".")[2] for each in run.attacks)
+    words = " ".join([*kinds, *(f"{each.name} {each.access}" for each in run.attacks)])
     return Section("Attacks", table=rows, note=note, terms=terms.of_attacks(words)) if run.attacks else None
 
 

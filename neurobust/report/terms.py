@@ -53,7 +53,7 @@ _ATTACKS = (
     ),
     ("white-box", "white-box", "The attack uses the model's gradient."),
     ("black-box", "black-box", "The attack sees only the model's outputs."),
-    ("transfer", "transfer", "The attack follows another model's gradient."),
+    (" transfer", "transfer", "The attack follows another model's gradient."),
 )
 RULES = {
     "one draw": "The model is random, so each image counts as its share of right answers.",

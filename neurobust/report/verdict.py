@@ -24,9 +24,9 @@ def _figure(estimate: Estimate) -> Markup:
 
 
 def damage(run: Evaluation) -> list[float]:
-    """The accuracy that each attack took: from the stage before it, or if each ran alone from clean."""
+    """The accuracy that each attack took: from the stages before it, or if each ran alone from clean."""
     left = [run.headline.clean.value, *(attack.accuracy.value for attack in run.attacks)]
-    return [max(left[k if run.staged else 0] - after, 0) for k, after in enumerate(left[1:])]
+    return [max((min(left[: k + 1]) if run.staged else left[0]) - after, 0) for k, after in enumerate(left[1:])]
 
 
 def most_damaging(run: Evaluation) -> int | None:

@@ -160,7 +160,7 @@ def test_images_on_disk_are_saved_a_batch_at_a_time(tmp_path, monkeypatch):
     report.save(tmp_path)
     with np.load(tmp_path / "adversarial.npz") as saved:
         assert np.array_equal(saved["test_x"], images) and saved["test_y"].tolist() == [0, 1, 2, 3, 4]
-    assert sizes == [2, 2, 1] and torch.equal(report.adversarial, images)
+    assert sizes == [2, 2, 1]
 
 
 @pytest.mark.parametrize(
