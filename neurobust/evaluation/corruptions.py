@@ -37,10 +37,10 @@ def corruption_accuracy(
 def right_after(context: Context, change: Attack | None, name: str) -> Tensor:
     """Whether one draw of the model gets each image right, after the change if there is one."""
 
-    def right(batch: Tensor) -> Tensor:
+    def right(batch: Tensor) -> list[Tensor]:
         images, labels = context.take(batch)
         images = images if change is None else change.candidates(context, batch)[0]
         with exact_float32():
-            return (losses.predictions(context.target.logits(images))[0] == labels).cpu()
+            return [(losses.predictions(context.target.logits(images))[0] == labels).cpu()]
 
-    return torch.cat(context.work.map(name, right, context.batches(torch.arange(len(context.labels)))))
+    return context.work.rows(name, right, context.batches(torch.arange(len(context.labels))))[0]

@@ -56,7 +56,7 @@ class Schedule:
         passes = (judging.CHOOSING_DRAWS + 1 if random else 1) * (1 + bool(self.suite.attacks))
         least = reading + passes * speed.forward + bool(self.suite.attacks) * speed.gradient
         if work.agreed(count * least > 0.8 * clock.left) and count > 2:
-            wanted, count = count, work.agreed(max(int(clock.left / (3 * least + 15 * speed.gradient)), 2))
+            wanted, count = count, work.agreed(max(int(clock.left / (3 * least + 40 * speed.gradient)), 2))
             clock.stopped = "time limit"
             self.notes.append(
                 f"The time limit was too short to score all {wanted:,} images and give each the cheapest attack, so "

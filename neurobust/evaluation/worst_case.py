@@ -86,10 +86,8 @@ class WorstCase:
         self.context, self.draws = context, draws
         self._prepared: dict[str, tuple[Attack, Attack]] = {}
         batches = context.batches(torch.arange(len(context.labels)))
-        judged = context.work.map("clean", partial(judging.clean, context, attacked), batches)
-        self.clean_margins, classes, self.rivals, self.clean_leads, self._rounding = map(
-            torch.cat, zip(*judged, strict=True)
-        )
+        judged = context.work.rows("clean", partial(judging.clean, context, attacked), batches)
+        self.clean_margins, classes, self.rivals, self.clean_leads, self._rounding = judged
         if (bad := (classes < 0).any(1)).any():
             raise InputError(f"The model gives NaN logits on clean image {int(bad.nonzero()[0])}.")
         self._clean_scores = Scores(len(classes), context.target.draws(draws))
@@ -162,29 +160,30 @@ class WorstCase:
         indices = torch.arange(len(context.labels)) if stage.indices is None else stage.indices.sort().values
         attack, batches = self._prepare(stage, replace(context, focus=indices)), context.batches(indices)
         own, before, harm = self.margins.clone(), self.right, self._harm(self.margins)
-        claims, scored, finished, stop = [], [], [], None
+        scored = (torch.zeros_like(self._scores.classes), torch.zeros_like(self._is_clean)) if alone else None
+        claims, finished, stop = list[float](), 0, None
         try:
             for *parts, claim, attacked, leads in context.work.stream(
                 stage.name, partial(self._run, context, attack, alone), batches
             ):
                 found = _Candidates(*parts)
                 own[found.batch] = found.margins
-                finished.append(attacked)
-                claims += [] if claim is None else [claim]
-                scored += [(found.classes, found.clean)] * alone
+                finished += 1
+                claims += [] if claim is None else claim.tolist()
+                if scored and found.classes is not None:
+                    scored[0][found.batch], scored[1][found.batch] = found.classes, found.clean
                 if keep:
                     self._take(stage, found, attacked, leads)
         except Stopped as stopped:
             if not finished:
                 raise
-            stage, stop, scored, claims = replace(stage, indices=torch.cat(finished)), stopped, [], []
+            stage, stop, scored, claims = replace(stage, indices=torch.cat(batches[:finished])), stopped, None, []
         right = (own < 0).double().mean(1)
         gains = (before - right).clamp_min(0) * (self._harm(own) - harm > 2 * _STANDARD_ERROR * context.target.random)
         if keep and context.target.habits.batch_dependent and self.right.sum() >= before.sum():
             gains = torch.zeros_like(gains)  # as many were mended by their new company
         row = self._row(stage, right if scored else self.right, claims, context.work.spent - spent)
-        whole: Any = tuple(map(torch.cat, zip(*scored, strict=True))) or None
-        outcome = Outcome(stage, right, own.mean(1), gains, row, whole)
+        outcome = Outcome(stage, right, own.mean(1), gains, row, scored)
         if keep:
             self._record(outcome)
         if stop:
@@ -199,14 +198,14 @@ class WorstCase:
         tie_bias = _STANDARD_ERROR * (self._is_clean[found.batch] | stage.likely_better)
         self._keep_worse(found, [stage.name] * len(found.batch), tie_bias)
 
-    def _row(self, stage: Stage, right: Tensor, claims: list[Tensor], spent: Counter[str]) -> AttackResult:
+    def _row(self, stage: Stage, right: Tensor, claims: list[float], spent: Counter[str]) -> AttackResult:
         return AttackResult(
             name=stage.name,
             access=stage.attack.access,
             settings=describe(stage.attack),
             images=len(right if stage.indices is None else stage.indices),
             accuracy=statistics.estimate(right),
-            logged_accuracy=torch.cat(claims).double().mean().item() if claims else None,
+            logged_accuracy=sum(claims) / len(claims) if claims else None,
             **{name: spent[name] for name in ("forward", "backward", "seconds")},
         )
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from neurobust.runtime.clock import Clock, Stopped
@@ -84,6 +85,19 @@ class Work:
     def map(self, name: str, run: Callable[[_Job], Any], jobs: Sequence[_Job]) -> list[Any]:
         """All that `stream` gives."""
         return list(self.stream(name, run, jobs))
+
+    def rows(self, name: str, run: Callable[[Tensor], Sequence[Tensor]], batches: Sequence[Tensor]) -> list[Tensor]:
+        """Joins results that are tensors with a row for each image of a batch.
+
+        They are copied into place as they come. Small tensors kept from each job would pin the memory around them.
+        """
+        columns, start = list[Tensor](), 0
+        for parts in self.stream(name, run, batches):
+            columns = columns or [part.new_empty(sum(map(len, batches)), *part.shape[1:]) for part in parts]
+            for column, part in zip(columns, parts, strict=True):
+                column[start : start + len(part)] = part
+            start += len(parts[0])
+        return columns
 
     def once(self, name: str, run: Callable[[], Any]) -> Any:
         """One job."""
