@@ -22,9 +22,9 @@ from neurobust.attacks import PGD
 from neurobust.cli import main
 from neurobust.data import Npz
 from neurobust.data.augmentation import plain_view
-from neurobust.runtime.devices import exact_float32
-from neurobust.training.method import Method
-from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain, akorn
+from neurobust.runtime.devices import exact_float32, has_bfloat16
+from neurobust.runtime.products import cpu_multiplies
+from opl import AKOrN, AKOrNClassifier, XPhiNetPretrain
 from opl.xphinet import XPhiNet
 
 Rivals = dict[str, Callable[[], Job]]
@@ -63,8 +63,14 @@ class Case:
     def mixed(self, enabled: bool) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled)
 
-    def as_by_default(self, method: Method) -> torch.autocast:
-        return self.mixed(method.default_precision(self.device.type) == "bf16-mixed")
+    @property
+    def has_bfloat16(self) -> bool:
+        return cpu_multiplies(torch.bfloat16) if self.device.type == "cpu" else has_bfloat16(self.device)
+
+    def in_each_precision(self, name: str, build: Callable[[bool], Job]) -> Rivals:
+        """In float32 and, if the device has the instructions, under autocast."""
+        mixed = {f"{name} in bf16-mixed": partial(build, True)} if self.has_bfloat16 else {}
+        return {name: partial(build, False), **mixed}
 
     def command(self, *words: object) -> None:
         """Runs the real command in this process, so that neither side is charged for importing torch."""
@@ -92,7 +98,7 @@ def gradient(case: Case) -> Rivals:
     state = torch.randn(len(images), case.channels, 32, 32, device=case.device)
     with torch.no_grad(), exact_float32():
         error = (case.ours()(images, state) - case.plain().eval()(images, state)).abs().max()
-    served = "" if case.device.type == "cuda" or akorn._cpu_autocast_pays() else ", served in float32"
+    served = "" if case.device.type == "cuda" or case.has_bfloat16 else ", served in float32"
     return {
         f"forward and input gradient, logits within {error:.0e}": partial(build, case.ours, False),
         f"the same under autocast{served}": partial(build, case.ours, True),
@@ -115,12 +121,12 @@ def _primed(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 def finetuning(case: Case) -> Rivals:
     images, labels = case.images()
 
-    def ours() -> Job:
+    def ours(mixed: bool) -> Job:
         method = AKOrNClassifier(case.ours()).train()
         optimizer = _primed(method.configure_optimizers())
 
         def job() -> None:
-            with case.as_by_default(method):
+            with case.mixed(mixed):
                 loss = F.cross_entropy(method(images), labels)
             _descend(optimizer, loss)
 
@@ -131,7 +137,7 @@ def finetuning(case: Case) -> Rivals:
         optimizer = _primed(torch.optim.Adam(model.parameters(), 1e-4))
         return lambda: _descend(optimizer, F.cross_entropy(model(images), labels))
 
-    return {"fine-tuning step": ours, "plain": plain}
+    return {**case.in_each_precision("fine-tuning step", ours), "plain": plain}
 
 
 def pretraining(case: Case) -> Rivals:
@@ -141,12 +147,12 @@ def pretraining(case: Case) -> Rivals:
         terms = xphinet(images, images, images)
         return (terms["cosine"] + 0.5 * terms["squared_error"]).mean()
 
-    def ours() -> Job:
+    def ours(mixed: bool) -> Job:
         method = XPhiNetPretrain(case.ours()).to(case.device).train()
         optimizer = _primed(method.configure_optimizers())
 
         def job() -> None:
-            with case.as_by_default(method):
+            with case.mixed(mixed):
                 loss = loss_of(method.xphinet)
             _descend(optimizer, loss)
             method.update_averages(0)
@@ -165,7 +171,7 @@ def pretraining(case: Case) -> Rivals:
 
         return job
 
-    return {"pretraining step": ours, "plain": plain}
+    return {**case.in_each_precision("pretraining step", ours), "plain": plain}
 
 
 def fit(case: Case) -> Rivals:

@@ -84,6 +84,8 @@ class FineTuning(Classifier):
 class AKOrNClassifier(FineTuning):
     """Trains an AKOrN on labels. From X-PhiNet's slow encoder, this is OPL."""
 
+    bfloat16_on_cpu = True
+
     @classmethod
     def config_for(cls, saved: StateDict) -> dict[str, Any] | None:
         if not reference.holds(saved):

@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self, cast, runtime_checkable
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
@@ -18,6 +18,7 @@ from neurobust.callbacks.cost import CostMeter, with_sources
 from neurobust.callbacks.divergence import DivergenceCheck
 from neurobust.data import ImageData
 from neurobust.errors import InputError
+from neurobust.runtime.products import cpu_multiplies, has_avx512
 from neurobust.runtime.seeds import derive_seed
 from neurobust.runtime.settings import arguments_of, describe, without
 from neurobust.storage import checkpoints
@@ -29,7 +30,7 @@ from neurobust.training import resuming
 
 @runtime_checkable
 class Large(Protocol):
-    """A network that a GPU trains faster in bfloat16."""
+    """A network that trains faster in bfloat16."""
 
     def suits_bfloat16(self, attacked: bool) -> bool:
         """Whether it learns as well in it, with or without an adversary."""
@@ -40,6 +41,7 @@ class Method(LightningModule):
 
     Attributes:
         gives_logits: Whether `forward` classifies images, and so can be attacked.
+        bfloat16_on_cpu: Whether `fit` chooses bf16-mixed on a CPU with AVX-512 and bfloat16 too, as on a GPU.
         monitors: The logged metrics that can pick the best checkpoint, the default first.
         sources: The recipes of other checkpoints that this module took weights from.
         class_names: What the logits stand for, if that is known. Data is matched to them by name.
@@ -47,6 +49,7 @@ class Method(LightningModule):
     """
 
     gives_logits = True
+    bfloat16_on_cpu = False
     monitors: tuple[str, ...] = ("val/accuracy", "val/loss", "val/robust_accuracy")
 
     def __init__(self) -> None:
@@ -61,11 +64,15 @@ class Method(LightningModule):
         self._resumed_at, self._meter = 0, CostMeter()
 
     def default_precision(self, accelerator: Any, attacked: bool = False) -> str:
-        """What `fit` uses unless it is told another: bf16-mixed for `Large` networks on a GPU that has it."""
+        """What `fit` uses unless it is told another: bf16-mixed for `Large` networks on a device that has it."""
         answers = [part.suits_bfloat16(attacked) for part in self.modules() if isinstance(part, Large)]
         cuda = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
-        wanted = self.automatic_optimization and answers and all(answers) and cuda and torch.cuda.is_available()
-        return "bf16-mixed" if wanted and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
+        if cuda and torch.cuda.is_available():
+            pays = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            cpu = accelerator in ("auto", "cpu") or isinstance(accelerator, CPUAccelerator)
+            pays = cpu and self.bfloat16_on_cpu and has_avx512() and cpu_multiplies(torch.bfloat16)
+        return "bf16-mixed" if self.automatic_optimization and answers and all(answers) and pays else "32-true"
 
     def training_flops(self, shape: Sequence[int]) -> int:
         """The cost of one training step on one image of this shape, for `neurobust flops`."""

@@ -49,10 +49,10 @@ def test_the_benchmark_prints_a_row_for_each_task(capsys, monkeypatch, device):
 
     monkeypatch.setattr(speed, "_sizes", lambda *_: [(2, 1)])
     monkeypatch.setattr(speed.logging, "disable", lambda level: None)
-    monkeypatch.setattr("neurobust.evaluation.run.findings_for", lambda *_: [])
+    monkeypatch.setattr("neurobust.evaluation.schedule.findings_for", lambda *_: [])
     speed.main(["--device", device.type, "--channels", "2", "--oscillator-dim", "2", "--patience", "0"])
     rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
-    assert len(rows) == 9
+    assert len([row for row in rows if "bf16-mixed" not in row[0]]) == 9
     assert all(float(ours) > 0 and float(plain) > 0 for *_, ours, plain, _, _, _ in rows)
 
 

@@ -19,6 +19,7 @@ from neurobust.data import MNIST, Npz
 from neurobust.networks import CNN, FCnet, ResNet
 from neurobust.report import Comparison
 from neurobust.runtime.settings import describe
+from neurobust.training import method
 from neurobust.training.optimizers import adam
 from opl import AKOrNClassifier, XPhiNetPretrain
 from pcdefense import PCnetPurifier
@@ -132,9 +133,24 @@ def test_only_large_networks_on_a_gpu_with_bfloat16_default_to_it(cuda, native, 
     others = [Classifier(CNN()), PCnetPurifier(tiny_akorn()), Classifier(tiny_akorn(), adversary=Adversary())]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
+    monkeypatch.setattr(method, "cpu_multiplies", lambda dtype: False)
     assert {model.default_precision("auto") for model in large} == {"bf16-mixed" if native else "32-true"}
     assert {model.default_precision("cpu") for model in large} == {"32-true"}
     assert {model.default_precision("auto") for model in others} == {"32-true"}
+
+
+def test_on_a_cpu_with_bfloat16_only_an_akorn_that_learns_labels_defaults_to_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(method, "has_avx512", lambda: True)
+    monkeypatch.setattr(method, "cpu_multiplies", lambda dtype: True)
+    chosen = [AKOrNClassifier(tiny_akorn()).default_precision(each) for each in ("auto", "cpu", "mps")]
+    assert chosen == ["bf16-mixed", "bf16-mixed", "32-true"]
+    others = (
+        XPhiNetPretrain(tiny_akorn(), 8),
+        Classifier(ResNet(18, 1)),
+        AKOrNClassifier(tiny_akorn(), adversary=Adversary()),
+    )
+    assert {model.default_precision("cpu") for model in others} == {"32-true"}
 
 
 def test_a_given_or_stored_precision_beats_the_default_and_scoring_stays_float32(fit, cli, monkeypatch):
