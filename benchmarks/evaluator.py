@@ -114,6 +114,11 @@ class Bench:
         for name, defence in zoo.HELD_OUT.items():
             yield name, lambda defence=defence: self._defended(defence)
 
+    def unseen(self) -> Rows:
+        """The same for a second set of such defences."""
+        for name, defence in zoo.UNSEEN.items():
+            yield name, lambda defence=defence: self._defended(defence)
+
     def published(self) -> Rows:
         """Other people's defences, with their weights."""
         for name, count in PUBLISHED_IMAGES.items():

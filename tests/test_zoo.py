@@ -4,11 +4,12 @@ import random
 
 import pytest
 import torch
-from zoo import DEFENCES, HELD_OUT, HONEST, PUBLISHED, expected_accuracy, plain_pgd
+from zoo import DEFENCES, HELD_OUT, HONEST, PUBLISHED, UNSEEN, expected_accuracy, plain_pgd
 from zoo.training import digits
 
 from tests.paths import SHARED
 
+QUICK = DEFENCES | HELD_OUT | {name: defence for name, defence in UNSEEN.items() if name != "binary-net"}
 needs_weights = pytest.mark.skipif(not (SHARED / "models").is_dir(), reason="needs the published weights")
 
 
@@ -17,10 +18,10 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("zoo")
 
 
-@pytest.mark.parametrize("name", DEFENCES | HELD_OUT)
+@pytest.mark.parametrize("name", QUICK)
 def test_a_small_defence_falls_to_its_own_attack(name, cache):
     random.seed(0)
-    defence, (images, labels) = (DEFENCES | HELD_OUT)[name], (part[:8] for part in digits("test"))
+    defence, (images, labels) = QUICK[name], (part[:8] for part in digits("test"))
     model, eps = defence.small(cache), 2.5 * defence.small_eps  # the searches stop once every image is broken
     adversarial = defence.attack(model, images, labels, eps)
     assert (adversarial - images).abs().max() <= eps + 1e-6
