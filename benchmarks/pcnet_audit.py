@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("--data", default="data")
     parser.add_argument("--out", type=Path, default=Path("runs/audit"))
-    parser.add_argument("--norms", nargs="+", choices=MNIST.usual_eps, default=list(MNIST.usual_eps))
+    parser.add_argument("--norms", nargs="+", choices=MNIST.usual_eps, default=["linf", "l2"])
     parser.add_argument("--images", type=int, nargs=2, default=[1000, 2000], metavar=("FIRST", "END"))
     args = parser.parse_args()
     model, data, (first, end) = neurobust.load(args.checkpoint), MNIST(args.data), args.images

@@ -37,14 +37,14 @@ class Robustness(ImageCallback):
     It leaves the model and the random generators as they were, so training runs the same with or without it.
 
     Args:
-        attacks: A suite (audit, quick, pgd, autoattack, autoattack-rand, or a paper's) or a dict of attacks. The
-            default is quick in fit, else audit.
-        norm: linf, l2, or a Norm of your own.
-        eps: The budget, such as 8/255. The default is 8/255 (linf) or 0.5 (l2), and on MNIST 0.1 or 1.5.
+        attacks: A suite (audit, quick, minimal, pgd, autoattack, autoattack-rand, or a paper's) or a dict of
+            attacks. The default is quick in fit, else audit.
+        norm: linf, l2, l1, or a Norm of your own.
+        eps: The budget, such as 8/255. The default is 8/255 (linf), 0.5 (l2) or 12 (l1); on MNIST 0.1, 1.5 or 10.
         images: How many images to attack. The default is 256 in fit, else all.
         every_n_epochs: In fit, attack after every this many epochs (1 by default) and the last validation. 0 is never.
         seed: Fixes every random choice of the attacks and the scoring.
-        effort: Multiplies the steps and queries of audit, quick and pgd.
+        effort: Multiplies the steps and queries of audit, quick, minimal and pgd.
         draws: Draws of a random model that each image is scored on.
         eps_sweep: Outside fit, further budgets at which to run the attacks, for a curve.
         steps_sweep: Outside fit, numbers of steps at which to run PGD, for a curve.
@@ -57,6 +57,8 @@ class Robustness(ImageCallback):
         mean: With std, for a model that expects (images - mean) / std. The budget stays in pixels.
         std: One value, or one for each channel.
         time_limit: Seconds for each evaluation. The report has the best bound that fitted, and says if it was cut short.
+        targets: The class that attacks must reach: one for all the images that are attacked, or one for each.
+        quantize: Keeps every attacked image in 8 bits, so that it survives a PNG file.
 
     Attributes:
         report: The latest result.
@@ -86,9 +88,11 @@ class Robustness(ImageCallback):
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         time_limit: float | None = None,
+        targets: int | Sequence[int] | None = None,
+        quantize: bool = False,
     ) -> None:
         attacks = attacks.lower() if isinstance(attacks, str) else attacks
-        suite_for("pgd" if attacks is None else attacks, Threat.parse(norm, eps))
+        suite_for("pgd" if attacks is None else attacks, Threat.parse(norm, eps, targets is not None))
         for budget in (eps, *eps_sweep):
             self.norm = Threat.parse(norm, budget).norm
         at_least(0, every_n_epochs=every_n_epochs, noise_sweep=min(noise_sweep, default=None))
@@ -99,6 +103,7 @@ class Robustness(ImageCallback):
         self.attacks, self.eps, self.images, self.every_n_epochs = attacks, eps, images, every_n_epochs
         self.seed, self.corruptions, self.name, self.resume_dir = seed, corruptions, name, resume_dir
         self._always: dict[str, Any] = {"effort": effort, "draws": draws, "time_limit": time_limit}
+        self._always |= {"targets": targets, "quantize": quantize}
         self._calling: dict[str, Any] = {"batch_size": batch_size, "mean": mean, "std": std}
         self._sweeps: dict[str, Any] = {"eps_sweep": eps_sweep, "steps_sweep": steps_sweep, "noise_sweep": noise_sweep}
         self.report: Report | None = None
@@ -187,6 +192,7 @@ class Robustness(ImageCallback):
     def _log(self, trainer: Trainer, model: LightningModule, report: Report) -> None:
         stage, fitting = "test" if trainer.testing else "val", trainer.state.fn == TrainerFn.FITTING
         headline = {} if report.robust_accuracy is None else {f"{stage}/robust_accuracy": report.robust_accuracy}
+        headline |= {} if report.target_success is None else {f"{stage}/target_success": report.target_success}
         # `validate` returns only what is meant for a logger. In fit, it goes there with the curves, at their step.
         model.log_dict(headline, logger=False if fitting else None, rank_zero_only=True)
         curves = {

@@ -21,6 +21,7 @@ class Adaptive(Attack):
     """
 
     norms = (Norm,)
+    takes_targets = True
     objective: str
     pgd: PGD = field(default_factory=PGD)
 

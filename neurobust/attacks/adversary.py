@@ -25,8 +25,8 @@ class Adversary:
     It follows the best gradient that a race of repairs finds. For an ordinary network, that is its own.
 
     Args:
-        norm: linf, l2, or a Norm of your own.
-        eps: The budget, such as 8/255. The default is 8/255 (linf) or 0.5 (l2).
+        norm: linf, l2, l1, or a Norm of your own.
+        eps: The budget, such as 8/255. The default is 8/255 (linf), 0.5 (l2) or 12 (l1).
         steps: Steps for each batch.
         step_size: Each step, as a share of eps.
     """
@@ -52,7 +52,7 @@ class Adversary:
                 weight.requires_grad_(False)
             for _ in range(self.steps):
                 gradient = guide.gradient(x, losses.untargeted(labels))[1]
-                x = threat.project(x + self.step_size * threat.eps * threat.steepest(gradient.nan_to_num(0)), clean)
+                x = threat.project(x + self.step_size * threat.step(gradient.nan_to_num(0)), clean)
         torch.clear_autocast_cache()  # or the training step would reuse weights that were cast without a gradient
         return x.to(images.dtype)
 

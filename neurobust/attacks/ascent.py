@@ -33,6 +33,16 @@ def stop_margin(target: Target, images: Tensor, labels: Tensor) -> Tensor:
     return (rounding + 4 * losses.margin(logits, labels).std(0, correction=0)).nan_to_num(0)
 
 
+def heading(velocity: Tensor, gradient: Tensor, x: Tensor, momentum: float) -> Tensor:
+    """Takes the normalised gradient into the velocity, and returns that without the pixels that the box holds back.
+
+    They would use up a step in L2. To leave them out of each gradient instead would bias the mean of a noisy one.
+    """
+    gradient = gradient.nan_to_num_(0)
+    velocity.lerp_(gradient.div_(per_image(gradient.flatten(1).abs().mean(1)).clamp_min(1e-37)), 1 - momentum)
+    return velocity.masked_fill(torch.where(velocity < 0, x <= 0, x >= 1), 0)
+
+
 def ascend(
     target: Target,
     images: Tensor,
@@ -46,7 +56,7 @@ def ascend(
     enough: Tensor | None = None,
     noisy: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """x <- project(x + step eps steepest(v)), where v is the running mean of the normalised gradient.
+    """x <- project(x + size step(v)), where v is the running mean of the normalised gradient.
 
     Args:
         enough: A margin for each image at which work on it stops.
@@ -59,23 +69,21 @@ def ascend(
     active, x, velocity = torch.arange(len(images), device=images.device), start, torch.zeros_like(start)
     kept, kept_margin = best, best_margin  # of the active images
 
-    def slope(step: int) -> tuple[Tensor, Tensor]:
+    def slope(step: int, point: Tensor) -> tuple[Tensor, Tensor]:
         anneal(target, step, len(step_sizes))
-        return target.gradient(x, lambda logits, index: loss(logits, active[index]), draws)
+        return target.gradient(point, lambda logits, index: loss(logits, active[index]), draws)
 
-    gradient = slope(0)[1]
+    gradient = slope(0, x)[1]
     for step, size in enumerate(step_sizes, 1):
-        gradient = gradient.nan_to_num_(0)
-        velocity.lerp_(gradient.div_(per_image(gradient.flatten(1).abs().mean(1)).clamp_min(1e-37)), 1 - momentum)
-        # Pixels that the box holds back would otherwise use up an L2 step.
-        direction = velocity.masked_fill(torch.where(velocity < 0, x <= 0, x >= 1), 0)
-        x = threat.project(x + size * threat.eps * threat.steepest(direction), images)
-        logits, gradient = slope(step) if step < len(step_sizes) else (target.logits(x, draws), gradient)
+        direction = heading(velocity, gradient, x, momentum)
+        x = threat.project(x + size * threat.step(direction), images)
+        point = threat.rounded(x, images)  # x itself goes on unrounded, so that small steps add up
+        logits, gradient = slope(step, point) if step < len(step_sizes) else (target.logits(point, draws), gradient)
         latest = losses.margin(logits, labels).mean(0).nan_to_num(math.inf)
         if noisy:
-            kept, kept_margin = x, latest.lerp(kept_margin.nan_to_num(0, 0, 0), 0.5)
+            kept, kept_margin = point, latest.lerp(kept_margin.nan_to_num(0, 0, 0), 0.5)
         else:
-            kept, kept_margin = torch.where(per_image(latest >= kept_margin), x, kept), latest.maximum(kept_margin)
+            kept, kept_margin = torch.where(per_image(latest >= kept_margin), point, kept), latest.maximum(kept_margin)
         if enough is None or not worth_a_look(step, x.device):
             continue
         if len(rows := torch.where(kept_margin <= enough)[0]) < len(active):

@@ -11,7 +11,7 @@ from neurobust.attacks.mean_softmax import MeanSoftmax
 from neurobust.attacks.square import Square
 from neurobust.inspection.target import Target
 from neurobust.runtime.settings import at_least, one_of
-from neurobust.threats import L2, Threat
+from neurobust.threats import L1, L2, Linf, Threat
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class AutoAttack(Attack):
         draws: EoT draws on a random model: rand averages their gradients, and standard sees their mean softmax.
     """
 
+    norms = (Linf, L2, L1)
     version: Literal["standard", "rand"] = "standard"
     draws: int = 20
 

@@ -40,16 +40,20 @@ class Attack:
     Attributes:
         access: What the attack uses of the model. Masking checks compare white-box attacks with the others.
         norms: The norms that it supports. `(Norm,)` is all, for an attack that needs only the threat's own methods.
+        takes_targets: Whether it can aim at given classes. It can if it reads its labels only through `losses`.
     """
 
     access: ClassVar[Access] = "white-box"
     norms: ClassVar[tuple[type[Norm], ...]] = (Linf, L2)
+    takes_targets: ClassVar[bool] = False
 
     def check(self, threat: Threat) -> None:
         """Refuses a threat that the attack was not written for."""
         if not isinstance(threat.norm, self.norms):
             names = " and ".join(norm.__name__ for norm in self.norms)
             raise InputError(f"{type(self).__name__} supports the norms {names}, not {type(threat.norm).__name__}.")
+        if threat.targeted and not self.takes_targets:
+            raise InputError(f"{type(self).__name__} cannot aim at given targets. The audit, PGD and Square can.")
 
     def prepare(self, context: Context) -> "Attack":
         """Does any work that all batches share, and returns the attack that then perturbs them."""

@@ -24,6 +24,7 @@ class BIM(Attack):
     """
 
     norms = (Norm,)
+    takes_targets = True
     steps: int = 10
     step_size: float | None = None
     draws: int = 5
@@ -45,6 +46,7 @@ class FGSM(Attack):
     """
 
     norms = (Norm,)
+    takes_targets = True
     draws: int = 5
 
     def __post_init__(self) -> None:

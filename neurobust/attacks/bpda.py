@@ -22,6 +22,7 @@ class BPDA(Attack):
     """
 
     norms = (Norm,)
+    takes_targets = True
     pgd: PGD = field(default_factory=PGD)
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:

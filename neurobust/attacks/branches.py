@@ -33,6 +33,7 @@ class BranchSearch(Attack):
     """
 
     norms = (Norm,)
+    takes_targets = True
     considered: int = 24
     branches: int = 4
     steps: int = 30
@@ -83,7 +84,7 @@ class _Goal(NamedTuple):
             gradient = torch.zeros_like(images)
             if value.requires_grad:
                 gradient = torch.autograd.grad(value.sum(), inputs, materialize_grads=True)[0].nan_to_num(0, 0, 0)
-            step = (images + threat.eps * threat.steepest(gradient)).clamp(0, 1) - images
+            step = threat.project(images + threat.step(gradient), images) - images
             values.append(value.detach())
             reaches.append((gradient * step).flatten(1).sum(1).clamp_min(1e-12))
         reach = torch.stack(reaches, 1)

@@ -30,6 +30,7 @@ class CarliniWagner(Attack):
         draws: Draws of a random model that each step is averaged over.
     """
 
+    takes_targets = True
     steps: int = 100
     learning_rate: float = 0.1
     constant: float = 1.0

@@ -49,6 +49,7 @@ class Distilled(Attack):
 
     access: ClassVar[Access] = "transfer"
     norms = (Norm,)
+    takes_targets = True
     queries: int = 60_000
     rounds: int = 4
     epochs: float = 4.0

@@ -15,9 +15,9 @@ from neurobust.inspection.hard_step import HardStep, find_hard_step
 from neurobust.inspection.straight_through import straight_through
 from neurobust.inspection.target import Target
 from neurobust.runtime.settings import at_least
-from neurobust.threats import L2, Threat
+from neurobust.threats import L1, L2, Linf, Threat
 
-_SCALES = 6  # under L2, a pixel may move by the whole budget, by half of it, and so on
+_SCALES = 6  # where pixels share the budget, a pixel may move by the whole budget, by half of it, and so on
 _BISECTIONS = 12
 _TOP_UPS = 4
 _SAME = 1e-6
@@ -36,6 +36,8 @@ class PixelFlips(Attack):
         objective: Takes the step and the gradient from this one of the model's `adaptive_objectives`.
     """
 
+    norms = (Linf, L2, L1)
+    takes_targets = True
     steps: int = 40
     targets: int = 3
     draws: int = 4
@@ -48,7 +50,7 @@ class PixelFlips(Attack):
         source = target.with_hint(self.objective)
         if (place := find_hard_step(source, images)) is None:
             raise InputError("PixelFlips found no hard step in this model.")
-        step = HardStep(source, place)
+        step, power = HardStep(source, place), 1 if isinstance(threat.norm, L1) else 2
         moves, effects = _cheapest_moves(step, images, threat)
         guide, enough, logits = step.bypassed(), stop_margin(target, images, labels), target.logits(images, self.draws)
         if not guide.gradient(images, untargeted(labels))[1].nan_to_num(0).any():  # something later blocks it too
@@ -61,9 +63,8 @@ class PixelFlips(Attack):
             pull = guide.gradient(images[todo], loss, self.draws)[1].nan_to_num(0, 0, 0)
             for number in range(1, self.steps + 1):
                 gains, share = own_effects * pull.flatten(1), min(2 * number / self.steps, 1)
-                change = _best_buys(
-                    own_moves, gains, share * threat.eps**2 if isinstance(threat.norm, L2) else math.inf
-                )
+                budget = math.inf if isinstance(threat.norm, Linf) else share * threat.eps**power
+                change = _best_buys(own_moves, gains, budget, power)
                 x = (images[todo] + change.view_as(pull)).clamp(0, 1)
                 logits, gradient = guide.gradient(x, loss, self.draws)
                 judged = logits if source is target else target.logits(x, self.draws)
@@ -77,12 +78,12 @@ class PixelFlips(Attack):
 def _cheapest_moves(step: HardStep, images: Tensor, threat: Threat) -> tuple[Tensor, Tensor]:
     """Changes to each pixel, and what each does to the step's output there: both (moves, B, pixels).
 
-    A move that does nothing is 0. Under L2, each is the shortest that has its effect.
+    A move that does nothing is 0. Where pixels share the budget, each is the shortest that has its effect.
     """
     before = step.output(images)
     moves: list[Tensor] = []
     effects: list[Tensor] = []
-    shared = isinstance(threat.norm, L2)  # the pixels share the budget
+    shared = not isinstance(threat.norm, Linf)
     sizes = [min(threat.eps, 1) / 2**scale for scale in range(_SCALES if shared else 1)]
     for size in (*sizes, *(-size for size in sizes)):
         near, far = images, (images + size).clamp(0, 1)
@@ -97,18 +98,20 @@ def _cheapest_moves(step: HardStep, images: Tensor, threat: Threat) -> tuple[Ten
                 same = (step.output(middle) - after).abs() <= _SAME
                 near, far = torch.where(same, near, middle), torch.where(same, middle, far)
             far = far + math.copysign(_SAME, size)  # so that no later rounding takes a pixel back over the step
+            if threat.quantize:
+                far = (255 * far + math.copysign(0.499, size)).round().clamp(0, 255) / 255
         moves.append((far - images).flatten(1) * (effect != 0))
         effects.append(effect)
     return torch.stack(moves), torch.stack(effects)
 
 
-def _best_buys(moves: Tensor, gains: Tensor, budget: float) -> Tensor:
-    """A knapsack: at most one move for each pixel, with squares that sum to at most `budget`.
+def _best_buys(moves: Tensor, gains: Tensor, budget: float, power: int) -> Tensor:
+    """A knapsack: at most one move for each pixel, with sizes to this `power` that sum to at most `budget`.
 
     Moves are (moves, B, pixels). Each pixel takes the one that gains most at a price for each unit of the budget, and
     that price is bisected. What the budget then leaves goes to the pixels that have not moved, best value first.
     """
-    costs = moves.square()
+    costs = moves.abs() ** power
 
     def bought(price: Tensor | float) -> Tensor:
         profits = gains - price * costs
@@ -124,11 +127,11 @@ def _best_buys(moves: Tensor, gains: Tensor, budget: float) -> Tensor:
     low = 1e-9 * high
     for _ in range(_BISECTIONS):
         price = low.sqrt() * high.sqrt()
-        fits = bought(price).square().sum(1, keepdim=True) <= budget
+        fits = bought(price).abs().pow(power).sum(1, keepdim=True) <= budget
         low, high = torch.where(fits, low, price), torch.where(fits, price, high)
     change = bought(high)
     for _ in range(_TOP_UPS):
-        left = budget - change.square().sum(1, keepdim=True)
+        left = budget - change.abs().pow(power).sum(1, keepdim=True)
         open_values = (values * ((costs <= left) & (change == 0))).transpose(0, 1).flatten(1)
         value, place = open_values.max(1)
         (rows,) = torch.where(value > 0)

@@ -22,6 +22,7 @@ class GaussianNoise(Attack):
 
     access: ClassVar[Access] = "noise"
     norms = (Norm,)
+    takes_targets = True
     deviation: float | None = None
 
     def __post_init__(self) -> None:

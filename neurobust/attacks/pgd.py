@@ -32,6 +32,7 @@ class PGD(Attack):
     """
 
     norms = (Norm,)
+    takes_targets = True
     steps: int = 20
     draws: int = 5
     restarts: int = 1

@@ -85,7 +85,7 @@ def _lap(
     way = (losses.margin(logits, labels).mean(0).nan_to_num(0) - before) / before.abs().clamp_min(
         before.abs().median() / 2 + 1e-30
     )
-    wrong = (losses.predictions(logits) != labels).float().mean(0)
+    wrong = losses.fooled(logits, labels).float().mean(0)
     progress = (way.clamp(-1, 1) + wrong) / 2 + 0.1 * (way - 1).clamp_min(0).div(3).tanh()
     return Lap(repair, float(progress.mean()), 1 - float(wrong.mean()), len(images), steps)
 

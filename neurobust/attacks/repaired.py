@@ -35,6 +35,7 @@ class Repaired(Attack):
     """
 
     norms = (Norm,)
+    takes_targets = True
     repair: Repair
     steps: int
     targeted: bool = False
@@ -43,6 +44,11 @@ class Repaired(Attack):
     heat: float = 1.0
     onward: bool = False
     bfloat16: bool = False
+
+    @property
+    def compares(self) -> bool:
+        """Whether, on a random model, it spends draws on ranking its runs against the worst candidate so far."""
+        return self.steps > 20
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         guide = self.repair.guide(target, images, threat, self.heat)
@@ -62,9 +68,7 @@ class Repaired(Attack):
         guide = self.repair.guide(searched, images, threat, self.heat)
         enough = enough + rounding_error(searched, images)
         best = _Best(judge, images, labels, aims, draws=min(max(self.steps // 3, 4), 32))
-        if (
-            judge.random and self.steps > 20
-        ):  # the evaluator's few draws could not tell which of two good runs is better
+        if judge.random and self.compares:
             best.offer(torch.arange(len(images), device=images.device), worst, incumbent=True)
         rows, columns = torch.where(aims >= 0) if self.targeted else (torch.arange(len(images)).to(labels),) * 2
         for pairs in torch.arange(len(rows)).to(labels).repeat(self.restarts).split(_PAIRS_AT_ONCE * judge.batch_size):
@@ -104,8 +108,7 @@ class _Best:
     def offer(self, rows: Tensor, found: Tensor, incumbent: bool = False) -> None:
         logits, labels = self._judge.logits(found, self._draws), self._labels[rows]
         if not incumbent:
-            mean = logits.mean(0)
-            leads = (mean.gather(1, self._aims[rows]) - mean.gather(1, labels[:, None])).nan_to_num(math.inf)
+            leads = losses.leads(logits.mean(0), labels, self._aims[rows]).nan_to_num(math.inf)
             self.leads.scatter_reduce_(0, rows[:, None].expand_as(leads), leads, "amax")
         margins = losses.margin(logits, labels).mean(0).nan_to_num(math.inf)
         self.margins.scatter_reduce_(0, rows, margins, "amax")

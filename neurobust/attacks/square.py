@@ -17,7 +17,7 @@ from neurobust.inspection.target import Target
 from neurobust.runtime.devices import worth_a_look
 from neurobust.runtime.seeds import seeded
 from neurobust.runtime.settings import at_least
-from neurobust.threats import Linf, Threat, per_image
+from neurobust.threats import L1, L2, Linf, Threat, per_image
 
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # shares of the run at which the square's area halves
 
@@ -35,6 +35,8 @@ class Square(Attack):
     """
 
     access: ClassVar[Access] = "black-box"
+    norms = (Linf, L2, L1)
+    takes_targets = True
     queries: int = 5000
     draws: int = 1
     area: float = 0.8
@@ -45,13 +47,19 @@ class Square(Attack):
             raise InputError(f"area must be above 0 and at most 1, not {self.area}.")
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        start, propose = (_stripes, _linf_square) if isinstance(threat.norm, Linf) else (_tiles, _l2_square)
+        start, propose = next(moves for norm, moves in _MOVES.items() if isinstance(threat.norm, norm))
         height, width = images.shape[2:]
         enough, found = stop_margin(target, images, labels), images.clone()
         active, change = torch.arange(len(images), device=images.device), start(images, threat.eps)
 
         def margins_at(changes: Tensor) -> Tensor:
-            logits = target.logits((images + changes).clamp_(0, 1).flatten(0, 1), self.draws)
+            points = (images + changes).clamp_(0, 1)
+            points = (
+                torch.cat([threat.rounded(each, images) for each in points])
+                if threat.quantize
+                else points.flatten(0, 1)
+            )
+            logits = target.logits(points, self.draws)
             return losses.margin(logits.unflatten(1, (len(changes), -1)), labels).mean(0).nan_to_num(math.inf)
 
         margin, asked, turns = margins_at(change[None])[0], 0, itertools.count()
@@ -133,3 +141,17 @@ def _l2_square(images: Tensor, change: Tensor, side: int, eps: float) -> Tensor:
     free = (eps**2 - proposal.square().sum((1, 2, 3), keepdim=True)).clamp_min(0)
     proposal[filled] = pattern * (free / images.shape[1]).sqrt()
     return proposal
+
+
+def _specks(images: Tensor, eps: float) -> Tensor:
+    return L1().project(images + L1().sample(images, eps), images, eps) - images
+
+
+def _l1_square(images: Tensor, change: Tensor, side: int, eps: float) -> Tensor:
+    """Pushes a small square toward black or white, and the projection takes its cost from the faintest changes."""
+    window, proposal = _window(images, math.ceil(side / 8)), change.clone()
+    proposal[window] += 2 * torch.rand(()).item() * _signs(images)
+    return L1().project(images + proposal, images, eps) - images
+
+
+_MOVES = {Linf: (_stripes, _linf_square), L2: (_tiles, _l2_square), L1: (_specks, _l1_square)}

@@ -24,6 +24,7 @@ class Together(Attack):
     """
 
     norms = (Norm,)
+    takes_targets = True
     repair: Repair
     steps: int
     width: float
@@ -35,9 +36,11 @@ class Together(Attack):
         best, most, velocity = images, images.new_zeros(()), torch.zeros_like(images)
         for step, size in enumerate(falling_steps(self.steps, 1.0)):
             anneal(guide, step, self.steps)
-            logits, gradient = guide.gradient(x, lambda z, index: (losses.margin(z, labels[index]) / width).sigmoid())
-            errors = (losses.predictions(logits) != labels).sum()
-            best, most = torch.where(errors >= most, x, best), most.maximum(errors)
-            velocity = velocity.lerp(threat.steepest(gradient.nan_to_num(0)), 0.4)
-            x = threat.project(x + size * threat.eps * threat.steepest(velocity), images)
+            logits, gradient = guide.gradient(
+                point := threat.rounded(x, images), lambda z, index: (losses.margin(z, labels[index]) / width).sigmoid()
+            )
+            errors = losses.fooled(logits, labels).sum()
+            best, most = torch.where(errors >= most, point, best), most.maximum(errors)
+            velocity = velocity.lerp(threat.step(gradient.nan_to_num(0)), 0.4)
+            x = threat.project(x + size * threat.step(velocity), images)
         return best

@@ -12,7 +12,7 @@ from neurobust.attacks.mean_softmax import MeanSoftmax
 from neurobust.errors import InputError
 from neurobust.inspection.target import Target
 from neurobust.runtime.settings import at_least
-from neurobust.threats import Threat
+from neurobust.threats import L1, L2, Linf, Threat, aimed_at
 
 # The norms of the attacks that have no `norm` argument, other than Linf. None is no attack at all.
 _NORMS = {
@@ -39,6 +39,8 @@ class TorchAttack(Attack):
         draws: Draws of a random model whose mean softmax it sees.
     """
 
+    norms = (Linf, L2, L1)
+    takes_targets = True
     name: str
     arguments: dict[str, Any] = field(default_factory=dict, hash=False)
     draws: int = 5
@@ -86,4 +88,10 @@ class TorchAttack(Attack):
         if usual and isinstance(defaults.get("alpha"), float) and self.name != "FAB":  # whose alpha is no step
             wanted["alpha"] = defaults["alpha"] / usual * eps
         taken = {name: value for name, value in wanted.items() if name in defaults}
-        return cls(MeanSoftmax(target, self.draws, images.device), **taken | self.arguments)(images, labels)
+        attack = cls(MeanSoftmax(target, self.draws, images.device), **taken | self.arguments)
+        if not threat.targeted:
+            return attack(images, labels)
+        if "targeted" not in attack.supported_mode:
+            raise InputError(f"torchattacks.{self.name} cannot aim at given targets.")
+        attack.set_mode_targeted_by_label(quiet=True)
+        return attack(images, aimed_at(labels))

@@ -30,6 +30,7 @@ class Transfer(Attack):
 
     access: ClassVar[Access] = "transfer"
     norms = (Norm,)
+    takes_targets = True
     source: str | Path | nn.Module
     pgd: PGD = field(default_factory=PGD)
 
@@ -41,7 +42,7 @@ class Transfer(Attack):
         source = self.source if isinstance(self.source, nn.Module) else checkpoints.load(self.source)
         sample = context.take(torch.arange(len(context.labels))[context.focus][:16])
         with (
-            lent(source, sample[0], context.target.batch_size, sample[1].cpu()) as guide,
+            lent(source, sample[0], context.target.batch_size, _true_classes(sample[1])) as guide,
             seeded(context.work.seed, sample[0].device),
         ):
             if guide.num_classes != (classes := context.target.num_classes):
@@ -50,7 +51,7 @@ class Transfer(Attack):
 
     def perturb(self, target: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         assert isinstance(self.source, nn.Module)
-        with lent(self.source, images, target.batch_size, labels.cpu()) as source:
+        with lent(self.source, images, target.batch_size, _true_classes(labels)) as source:
             return self.pgd.search(self._guide(source), target, images, labels, threat)
 
     def _guide(self, source: Target) -> Target:
@@ -63,3 +64,8 @@ class _Prepared(Transfer):
 
     def _guide(self, source: Target) -> Target:
         return self.repair.applied(source)
+
+
+def _true_classes(labels: Tensor) -> Tensor | None:
+    """They show which of a model's outputs is its logits. A targeted attack does not know them."""
+    return None if (labels < 0).any() else labels.cpu()

@@ -38,7 +38,7 @@ class MNIST(ImageData):
     """MNIST (LeCun, Cortes and Burges), under `root/MNIST/raw`, gzipped or not."""
 
     published_as = "MNIST"
-    usual_eps: ClassVar[Mapping[str, float]] = {"linf": 0.1, "l2": 1.5}
+    usual_eps: ClassVar[Mapping[str, float]] = {"linf": 0.1, "l2": 1.5, "l1": 10.0}
     downloads: ClassVar[Sequence[Download]] = (
         Download(f"{_MNIST_URL}/train-images-idx3-ubyte.gz", "f68b3c2dcbeaaa9fbdd348bbdeb94873"),
         Download(f"{_MNIST_URL}/train-labels-idx1-ubyte.gz", "d53e105ee54ea40749a09fcbcd1e9432"),

@@ -174,7 +174,7 @@ class Audit:
             return 0
         attack, (images,) = self._in_its_type(settings.attack(repair, self.effort)), torch.where(aims.any(1))
         name = _name(f"{'Continued' if attack.onward else 'Targeted'} PGD, {attack.steps} steps", repair)
-        stage = Stage(name, attack, images, aims if attack.targeted else None, likely_better=True)
+        stage = Stage(name, attack, images, aims if attack.targeted else None, attack.compares)
         return float(self.state.try_attack(stage).gains.sum())
 
     def _in_its_type(self, attack: Repaired) -> Repaired:
@@ -217,7 +217,7 @@ class Audit:
         queries, gain = self._scaled(4000, 500), math.inf
         while queries <= max(most, 500) and gain >= max(1, 0.015 * len(self.state.images) / self.effort):
             attack = Distilled(queries, 1, 7, pgd=_ON_SURROGATE)  # once it is trained, every image is cheap to try
-            queries, gain = 2 * queries, self._while_it_yields("Distilled surrogate", attack, None, likely_better=True)
+            queries, gain = 2 * queries, self._while_it_yields("Distilled surrogate", attack, None)
 
     def _while_it_yields(
         self,
@@ -225,7 +225,6 @@ class Audit:
         attack: Attack,
         sample: int | None = _SAMPLE,
         aims: Tensor | None = None,
-        likely_better: bool = False,
     ) -> float:
         """Runs on a sample, or on all, then on twice as many while the last portion gains. Returns the whole gain."""
         left, total = self.state.unbroken(), 0.0
@@ -237,7 +236,7 @@ class Audit:
         while len(left):
             size = len(left) if len(left) < 1.5 * size else size
             portion, left = left[:size], left[size:]
-            before, outcome = self.state.right, self.state.try_attack(Stage(name, attack, portion, aims, likely_better))
+            before, outcome = self.state.right, self.state.try_attack(Stage(name, attack, portion, aims))
             gain = float(outcome.gains.sum())
             if self.target.random:  # many small gains, none beyond chance by itself, count too
                 gain = max(gain, float((before - outcome.right).sum()))

@@ -59,7 +59,7 @@ def measure_speed(context: Context) -> Speed:
         return max(time.perf_counter() - start, 1e-6)
 
     def step() -> Tensor:
-        return threat.project(images + threat.steepest(target.gradient(images, untargeted(labels))[1]), images)
+        return threat.project(images + threat.step(target.gradient(images, untargeted(labels))[1]), images)
 
     with seeded(0, work.device):
         while True:
@@ -93,7 +93,7 @@ def _trial(context: Context, suite: Suite, effort: float, speed: Speed, count: i
     rows = torch.arange(min(max(size, 2), len(context.labels)))
     work = Work(context.work.seed, context.work.device, target.passes, clock=clock)
     few, before, state = (
-        replace(context.on(context.images[rows], context.labels[rows]), work=work),
+        replace(context.only(rows), work=work),
         work.spent.copy(),
         None,
     )

@@ -36,7 +36,7 @@ def _logits(context: Context, purpose: str, images: Tensor, batch: Tensor, draws
 def _margins(logits: Tensor, labels: Tensor) -> Tensor:
     """(images, draws). A tie takes the sign of the model's decision."""
     margins = losses.margin(logits, labels).nan_to_num(math.inf, math.inf)
-    return margins.where(margins != 0, torch.where(losses.predictions(logits) == labels, -1e-30, 1e-30)).T.clone()
+    return margins.where(margins != 0, torch.where(losses.fooled(logits, labels), 1e-30, -1e-30)).T.clone()
 
 
 def surely_broken(margins: Tensor) -> Tensor:
@@ -47,18 +47,18 @@ def surely_broken(margins: Tensor) -> Tensor:
 
 def clean(context: Context, attacked: bool, batch: Tensor) -> tuple[Tensor, ...]:
     """Margins and classes on the choosing draws, the likeliest wrong classes, their leads, and a bound on rounding."""
-    images, labels = context.images[batch], context.labels[batch]
+    images, labels = context.images[batch], context.goals(batch)
     logits = _logits(context, "choosing", images, batch, CHOOSING_DRAWS if attacked else 1)
     margins, predictions = _margins(logits, labels), losses.predictions(logits).T
     mean = logits.mean(0)
-    rivals = losses.rivals(mean, labels)[:, :_RIVALS].clone()
-    leads = mean.gather(1, rivals) - mean.gather(1, labels[:, None])
+    rivals = losses.rivals(mean, labels)[:, : 1 if context.threat.targeted else _RIVALS].clone()
+    leads = losses.leads(mean, labels, rivals)
     return margins, predictions, rivals, leads, 1e-3 * logits.std(-1).mean(0)
 
 
 def choose(context: Context, images: Tensor, batch: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
     """Margins to choose by, and a deterministic model's classes. An image far from the boundary gets half the draws."""
-    labels = context.labels[batch]
+    labels = context.goals(batch)
     logits = _logits(context, "choosing", images, batch, _FEW_DRAWS)
     first = _margins(logits, labels)
     if not context.target.random:

@@ -63,8 +63,8 @@ def measure(target: Target, images: Tensor, labels: Tensor, threat: Threat) -> d
     gradient, second = gradient.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
 
     def linearity(share: float) -> float:
-        length = share * min(threat.eps, threat.norm.usual_eps)
-        moved = (points + length * threat.steepest(gradient)).clamp(0, 1)
+        short = replace(threat, eps=share * min(threat.eps, threat.norm.usual_eps))
+        moved = short.project(points + short.step(gradient), points)
         with seeded(seed, images.device):  # the same draws, so that their noise cancels
             after = target.logits(moved, PROBE_DRAWS)
         gained = (losses.log_odds(after, labels) - losses.log_odds(before, labels)).mean(0)

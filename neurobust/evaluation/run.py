@@ -1,5 +1,6 @@
 """`evaluate`: the one path by which every robustness figure is made."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -16,6 +17,8 @@ from neurobust.data.store import ImageStore
 from neurobust.errors import InputError
 from neurobust.evaluation import identity, stock, summary
 from neurobust.evaluation.findings import notes_for
+from neurobust.evaluation.least_change import nearest_of
+from neurobust.evaluation.quantizing import check_rounding
 from neurobust.evaluation.reading import Reader, Sample
 from neurobust.evaluation.schedule import Schedule
 from neurobust.evaluation.suites import suite_for
@@ -30,6 +33,7 @@ from neurobust.stock import Pretrained
 from neurobust.stock.normalisation import Channels
 from neurobust.storage.jobs import SavedJobs
 from neurobust.threats import Norm
+from neurobust.threats.targets import checked_targets
 
 _RETURNED_BYTES = 2**27  # the most adversarial images that come back as a tensor, unless the images came as one
 _CPU = torch.device("cpu")
@@ -45,6 +49,8 @@ def evaluate(
     seed: int = 0,
     unlabelled: Array | None = None,
     *,
+    targets: int | Array | Sequence[int] | None = None,
+    quantize: bool = False,
     mean: Channels | None = None,
     std: Channels | None = None,
     effort: float = 1.0,
@@ -68,15 +74,18 @@ def evaluate(
             be random. It is left as it was found.
         images: Floats in [0, 1], NCHW. Or a Dataset or DataLoader of images and labels, read a batch at a time.
         labels: The class of each image of an array.
-        attacks: `audit`, `quick`, `pgd`, `autoattack`, `autoattack-rand`, a paper's suite, or a dict of attacks.
-        norm: `linf`, `l2`, or a `Norm` of your own.
-        eps: The budget, such as `8 / 255`. The default is 8/255 for Linf and 0.5 for L2.
+        attacks: `audit`, `quick`, `minimal`, `pgd`, `autoattack`, `autoattack-rand`, a paper's suite, or a dict of
+            attacks.
+        norm: `linf`, `l2`, `l1`, or a `Norm` of your own.
+        eps: The budget, such as `8 / 255`. The default is 8/255 for Linf, 0.5 for L2 and 12 for L1.
         seed: Fixes every random choice.
         unlabelled: Images like those under test, to distil a surrogate on. uint8 is fine here.
+        targets: The class that attacks must take the images to: one for all, or one each. See `target_success`.
+        quantize: Keeps every attacked image in 8 bits, so that it survives a PNG file.
         mean: With `std`, for a model that expects (images - mean) / std. The budget stays in pixels. A model of timm
             or transformers gets its own by default.
         std: One value, or one for each channel.
-        effort: Multiplies the steps and queries of `audit` and `pgd`.
+        effort: Multiplies the steps and queries of `audit`, `quick`, `minimal` and `pgd`.
         time_limit: Seconds for the whole call. The report has the best bound that fitted, and says if it was cut short.
         draws: Draws of a random model that each image is scored on.
         eps_sweep: Further budgets at which to run the attacks, for a curve.
@@ -89,7 +98,9 @@ def evaluate(
         distributed: Shares the work among the ranks of torch.distributed. Each must make the same call.
         progress: Prints an estimate of the time, and shows a bar.
     """
-    threat, budgets = Threat.parse(norm, eps), [Threat.parse(norm, budget).eps for budget in eps_sweep]
+    require(bool, quantize=quantize)
+    threat = Threat.parse(norm, eps, targets is not None, quantize)
+    budgets = [Threat.parse(norm, budget).eps for budget in eps_sweep]
     schedule = Schedule(suite_for(attacks, threat), effort, draws, budgets, list(steps_sweep), list(noise_sweep))
     require(Integral, seed=seed)
     require(Real, time_limit=time_limit or 1)
@@ -114,11 +125,17 @@ def evaluate(
             raise InputError(
                 "The ranks were given different images. Give each all of them, with no DistributedSampler."
             )
+        aims = None if targets is None else checked_targets(targets, reader.count, context.target.num_classes)
+        context = replace(context, targets=None if aims is None else aims[: len(context.labels)])
         count = schedule.plan(context, reader.count, reader.seconds)
         with schedule.showing(context):
             with seeded(derive_seed(seed, "images"), _CPU):
                 sample = reader.read(count, lambda: clock.now_doing("reading"))
-            context, saved = context.on(sample.images, sample.labels), None
+            context, saved = (
+                context.on(sample.images, sample.labels, None if aims is None else aims[sample.places]),
+                None,
+            )
+            check_rounding(context, min(filter(None, (threat.eps, *budgets)), default=math.inf))
             if resume_dir is not None and time_limit is None:
                 saved = work.store = SavedJobs(Path(resume_dir).expanduser() / _key(context, schedule))
             state, probe, findings = schedule.run(context)
@@ -128,8 +145,8 @@ def evaluate(
             report = summary.report_of(
                 state, probe, model, subject, attacks, effort, curves, findings, notes, stopped=clock.stopped
             )
-    if isinstance(images, Array) or 4 * state.images.shape.numel() <= _RETURNED_BYTES:
-        report.adversarial = state.images[:]
+    if isinstance(images, Array) or 4 * context.images.shape.numel() <= _RETURNED_BYTES:
+        report.adversarial = (nearest_of(state) or state).images[:]
     report.on_saved = saved.delete if saved and work.rank == 0 and not clock.stopped else None
     return report
 
@@ -137,7 +154,7 @@ def evaluate(
 def _key(context: Context, schedule: Schedule) -> str:
     """Covers all that the result of a job depends on."""
     target, work = context.target, context.work
-    inputs = (target.model, identity.behaviour(context), context.images, context.labels, context.pool)
+    inputs = (target.model, identity.behaviour(context), context.images, context.labels, context.targets, context.pool)
     settings = (context.threat, schedule.suite, schedule.effort, schedule.draws, work.seed)
     sweeps = (schedule.budgets, schedule.steps, schedule.deviations)
     machine = (target.habits.batch_dependent and target.batch_size, work.ranks, work.device.type)

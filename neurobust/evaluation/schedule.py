@@ -14,6 +14,7 @@ from neurobust.attacks.race import Lap
 from neurobust.evaluation import judging, sweeps
 from neurobust.evaluation.findings import findings_for
 from neurobust.evaluation.forecast import Forecast, Speed, forecast, measure_speed, scoring_passes
+from neurobust.evaluation.least_change import cut_to_the_budget
 from neurobust.evaluation.probe import Probe, run_probe
 from neurobust.evaluation.suites import Suite
 from neurobust.evaluation.worst_case import Stage, WorstCase
@@ -98,6 +99,7 @@ class Schedule:
             finished = True
         if not finished:
             work.store = None  # what follows is no part of the whole run, which can go on from the saved work
+            cut_to_the_budget(state)
         if opened is not state:
             state.absorb(opened)
             state.outcomes[:0] = opened.outcomes
@@ -120,7 +122,7 @@ class Schedule:
             return context
         each = self._speed.gradient * work.ranks * (24 if context.target.random else 2)
         rows = torch.arange(min(work.agreed(max(int(work.clock.left / 10 / each), 1)), len(context.labels), 32))
-        return context.on(context.images[rows], context.labels[rows])
+        return context.only(rows)
 
     def _cheap_attacks(self, state: WorstCase, probe: Probe, laps: list[Lap]) -> None:
         """One step for every image, then a few, then as much of an audit as should fit, before any dear attack."""

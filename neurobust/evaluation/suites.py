@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from neurobust.attacks import PGD, Attack, AutoAttack, Square, Threat
+from neurobust.attacks import PGD, Attack, AutoAttack, GaussianNoise, Square, Threat
 from neurobust.attacks.race import Lap
 from neurobust.errors import InputError
 from neurobust.evaluation.audit import Audit
+from neurobust.evaluation.least_change import Minimal
 from neurobust.evaluation.probe import Probe
+from neurobust.evaluation.quantizing import to_round
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.runtime.settings import require
 
@@ -37,10 +39,12 @@ class Suite:
 
     def run(self, state: WorstCase, probe: Probe, effort: float, laps: list[Lap] | None = None) -> None:
         """`laps` receives the race of repairs, if there is one, also when the clock stops the run."""
-        if self.is_audit:
-            audit = Audit(state, probe, effort)
+        if self.is_audit or self.attacks == "minimal":
+            if len(unrounded := to_round(state.context)):  # these suites pass over an image that is already broken
+                state.try_attack(Stage("Rounding to 8 bits", GaussianNoise(0.0), unrounded))
+            audit = (Audit if self.is_audit else Minimal)(state, probe, effort)
             try:
-                AUDITS[str(self.attacks)](audit)
+                audit.run() if isinstance(audit, Minimal) else AUDITS[str(self.attacks)](audit)
             finally:
                 if laps is not None and audit.laps:
                     laps[:] = audit.laps
@@ -56,7 +60,7 @@ class Suite:
 
 def suite_for(attacks: str | Mapping[str, Attack], threat: Threat) -> Suite:
     """The suite of that name or of those attacks. Refuses one that the threat does not allow."""
-    if not isinstance(attacks, Mapping) and attacks not in (names := [*AUDITS, "pgd", *PROTOCOLS]):
+    if not isinstance(attacks, Mapping) and attacks not in (names := [*AUDITS, "minimal", "pgd", *PROTOCOLS]):
         raise InputError(f"attacks must be a dict of attacks or one of {', '.join(names)}, not {attacks!r}.")
     suite = Suite(attacks)
     require(Attack, **suite.fixed())

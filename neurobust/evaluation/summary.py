@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from neurobust.attacks import Attack
 from neurobust.errors import InputError
 from neurobust.evaluation import identity, per_image, statistics
+from neurobust.evaluation.least_change import nearest_of, sizes_of
 from neurobust.evaluation.probe import Probe
 from neurobust.evaluation.worst_case import WorstCase
 from neurobust.inspection.context import Context
@@ -93,15 +94,11 @@ def report_of(
     findings: list[record.Finding],
     notes: list[str],
     stopped: record.Stopped | None = None,
-    targets: Tensor | None = None,
-    least: Tensor | None = None,
 ) -> Report:
     """Call it while the model is still lent. `model`, `subject`, `attacks` and `effort` are as given to `evaluate`.
 
     Args:
         stopped: Why the run ended before its attacks had, if it did.
-        targets: Each image's target class, in a targeted run.
-        least: Each image's least change, if those were sought: 0 if it needs none, and infinite if none was found.
     """
     context, target, threat = state.context, state.context.target, state.context.threat
     names = subject.names_of(target.num_classes)
@@ -111,10 +108,12 @@ def report_of(
     family = [subject.name, subject.training, identity.attributes(target.model)] if known else target.model
     # Rounded, as the last bits vary between machines.
     behaviour = context.work.once("behaviour", lambda: identity.digest(identity.behaviour(context)[0].bfloat16()))
-    images, distances = per_image.measured(state)
-    columns = per_image.columns(state, *subject.origins_of(len(distances)), distances if least is None else least)
-    columns.target = None if targets is None else targets.tolist()
-    hits = None if targets is None else statistics.expected(state.predictions, targets.cpu())
+    targets, shown = context.targets, nearest_of(state) or state  # least changes are shown whole, whatever the budget
+    images, distances = per_image.measured(shown)
+    least = None if shown is state else sizes_of(shown, distances)
+    columns = per_image.columns(shown, *subject.origins_of(len(distances)), distances if least is None else least)
+    columns.correct, columns.target = state.correct.tolist(), None if targets is None else targets.tolist()
+    hits = None if targets is None else statistics.expected(state.predictions, targets)
     typed = record.Evaluation(
         name=_portable(str(subject.name or _name_of(model))),
         group=identity.digest(family, _name_of(model), settings, images, context.pool, columns.target),
@@ -136,7 +135,7 @@ def report_of(
             eps=threat.eps,
             text=f"{type(threat.norm).__name__} {threat.norm.budget_text(threat.eps)}",
             targeted=targets is not None,
-            quantize=getattr(threat, "quantize", False),
+            quantize=threat.quantize,
         ),
         suite=attacks if isinstance(attacks, str) else "custom",
         effort=effort,
@@ -151,7 +150,7 @@ def report_of(
         cost=record.Cost(**{name: context.work.spent[name] for name in record.Cost.model_fields}),
         curves=curves,
         per_class=list(_per_class(state, names)),
-        gallery=list(per_image.gallery(state, columns, names)),
+        gallery=list(per_image.gallery(shown, columns, names)),
         staged=any(outcome.stage.indices is not None for outcome in state.outcomes),
         stopped=stopped,
         target_success=None if hits is None else statistics.estimate(hits),
@@ -160,7 +159,7 @@ def report_of(
         images_digest=images,
         per_image=columns,
     )
-    return Report(typed, state.images, context.labels)
+    return Report(typed, shown.images, context.labels)
 
 
 def _portable(value: Any) -> Any:

@@ -42,7 +42,7 @@ def over_steps(state: WorstCase, counts: Sequence[int]) -> Iterator[Point]:
 
 def over_noise(state: WorstCase, deviations: Sequence[float]) -> Iterator[Point]:
     """Accuracy under Gaussian noise cut to [0, 1], over three draws of it. No budget applies, and no worst case."""
-    unbounded = replace(state.context, threat=Threat.parse("linf", 1))
+    unbounded = replace(state.context, threat=Threat.parse("linf", 1), targets=None)
 
     def right(deviation: float) -> Tensor:
         draws = [right_after(unbounded, GaussianNoise(deviation), f"noise {n + 1}") for n in range(_NOISE_DRAWS)]

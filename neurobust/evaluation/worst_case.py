@@ -13,6 +13,7 @@ from neurobust.attacks import Attack
 from neurobust.data.store import ImageStore
 from neurobust.errors import InputError
 from neurobust.evaluation import judging, statistics
+from neurobust.evaluation.quantizing import in_8_bits
 from neurobust.evaluation.scores import Scores
 from neurobust.inspection.context import Context
 from neurobust.report.record import AttackResult
@@ -28,7 +29,7 @@ class Stage:
 
     Attributes:
         aims: For a targeted stage of the audit, which of each image's `rivals` it aims at.
-        likely_better: On a random model, its candidate wins where the choosing draws cannot tell the two apart.
+        likely_better: It has compared its candidates with the worst so far, on more draws than choose here.
     """
 
     name: str
@@ -182,7 +183,9 @@ class WorstCase:
         gains = (before - right).clamp_min(0) * (self._harm(own) - harm > 2 * _STANDARD_ERROR * context.target.random)
         if keep and context.target.habits.batch_dependent and self.right.sum() >= before.sum():
             gains = torch.zeros_like(gains)  # as many were mended by their new company
-        row = self._row(stage, right if scored else self.right, claims, context.work.spent - spent)
+        # Toward targets, a random model's choosing draws give only an upper bound: those that miss the target.
+        so_far = self.right if context.target.random else self.correct
+        row = self._row(stage, right if scored else so_far, claims, context.work.spent - spent)
         outcome = Outcome(stage, right, own.mean(1), gains, row, scored)
         if keep:
             self._record(outcome)
@@ -194,9 +197,20 @@ class WorstCase:
         if leads is not None:
             aimed = torch.ones_like(leads, dtype=torch.bool) if stage.aims is None else stage.aims[attacked]
             self.leads[attacked] = torch.where(aimed, leads, -torch.inf).maximum(self.leads[attacked])
-        # An attack usually does some harm, so noise in the choosing draws must not hand the clean image back.
-        tie_bias = _STANDARD_ERROR * (self._is_clean[found.batch] | stage.likely_better)
-        self._keep_worse(found, [stage.name] * len(found.batch), tie_bias)
+        self._keep_worse(found, [stage.name] * len(found.batch), self._tie_bias(stage, found))
+
+    def _tie_bias(self, stage: Stage, found: _Candidates) -> Tensor:
+        """What is known of a candidate before its own few draws, so that luck cannot hand back a weaker one.
+
+        An attack usually does more harm than none. Against an earlier attack, its mean gain over the batch counts, the
+        more so the less the images differ beyond chance.
+        """
+        favoured = self._is_clean[found.batch] | stage.likely_better
+        gains = (self._harm(found.margins, found.batch) - self._harm(self.margins[found.batch], found.batch))[~favoured]
+        trend = 0.0
+        if len(gains) > 3:
+            trend = float((gains.mean() / (gains.var() / _STANDARD_ERROR**2 - 1).clamp_min(0.1)).nan_to_num(0))
+        return torch.where(favoured, _STANDARD_ERROR, min(max(trend, -3 * _STANDARD_ERROR), 2 * _STANDARD_ERROR))
 
     def _row(self, stage: Stage, right: Tensor, claims: list[float], spent: Counter[str]) -> AttackResult:
         return AttackResult(
@@ -294,6 +308,8 @@ class WorstCase:
         if self.context.target.habits.batch_dependent:
             gain, further = gain.sum().expand(len(batch)), further.sign().sum().expand(len(batch))
         worse = (gain > 0) | ((gain == 0) & (further > 0))
+        if self.context.threat.quantize:  # a clean image that no file could hold gives way to any candidate
+            worse |= self._is_clean[batch] & ~in_8_bits(self.context.images[batch])
         kept, changed = batch[worse], worse & (images != self.images[batch]).flatten(1).any(1)
         for row in torch.where(changed)[0].tolist():
             self.found_by[int(batch[row])] = None if clean[row] else names[row]

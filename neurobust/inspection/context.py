@@ -21,7 +21,7 @@ from neurobust.runtime.jobs import Work
 from neurobust.runtime.seeds import derive_seed, seeded
 from neurobust.runtime.settings import at_least
 from neurobust.stock.normalisation import Channels, with_normalisation
-from neurobust.threats import Threat
+from neurobust.threats import Threat, aimed_at
 
 Array = Tensor | np.ndarray
 
@@ -35,6 +35,7 @@ class Context:
     Attributes:
         images: The clean ones: the tensor that was given, or an `ImageStore`. Index them, and take few at a time.
         pool: Unlabelled images like those under test: uint8, or floats in [0, 1].
+        targets: In a targeted threat, the class that each image must be taken to.
         focus: The images that the attack being prepared will run on.
         worst: Each image's worst candidate so far, if any attack has run.
         aims: For each image, the wrong classes that a stage of the audit aims at, and -1 in place of the others.
@@ -48,6 +49,7 @@ class Context:
     labels: Tensor
     pool: Tensor | None
     work: Work
+    targets: Tensor | None = None
     focus: Tensor | slice = field(default_factory=lambda: slice(None))
     worst: Images | None = None
     aims: Tensor | None = None
@@ -68,10 +70,18 @@ class Context:
         count = min(max(count, min(self.work.ranks, len(indices) // _LEAST_SHARE)), len(indices))
         return list(indices.tensor_split(count)) if count else []
 
-    def on(self, images: Images, labels: Tensor) -> "Context":
+    def on(self, images: Images, labels: Tensor, targets: Tensor | None = None) -> "Context":
         """The same model and work, on other images of this shape."""
         _check_range(labels, self.target.num_classes)
-        return replace(self, images=images, labels=labels, kept={})
+        return replace(self, images=images, labels=labels, targets=targets, kept={})
+
+    def only(self, rows: Tensor) -> "Context":
+        """The same, on some of its images."""
+        return self.on(self.images[rows], self.labels[rows], None if self.targets is None else self.targets[rows])
+
+    def goals(self, indices: Tensor) -> Tensor:
+        """The labels that attacks get for these images: the true ones, or those that aim at the targets."""
+        return self.labels[indices] if self.targets is None else aimed_at(self.targets[indices])
 
     def _companies(self, indices: Tensor) -> Tensor:
         """Consecutive images form companies of nearly equal size, so that none is left alone."""
@@ -91,8 +101,8 @@ class Context:
         return replace(self.target, company=company.to(self.work.device))
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """These images and their labels, on the model's device."""
-        return self.images[indices].to(self.work.device), self.labels[indices].to(self.work.device)
+        """These images and their `goals`, on the model's device."""
+        return self.images[indices].to(self.work.device), self.goals(indices).to(self.work.device)
 
 
 def _as_tensor(values: Any, name: str) -> Tensor:

@@ -43,7 +43,8 @@ class Report(RecordPage[Evaluation]):
         - `label`, `clean_prediction`, `adversarial_prediction`: classes. A random model's is its commonest answer.
         - `correct`: the share of right draws on the worst case. Its mean is `robust_accuracy`.
         - `margin`: there, the best wrong logit less the true one.
-        - `distance`: the size of the change, or for `minimal` of the least change, and infinite if none was found.
+        - `distance`: the size of the change. For `minimal` that is the least change, or infinite if none was found,
+          and every column but `correct` is of that image, also where it lies beyond the budget.
         - `attack`: the one that gave the worst case, or None if that is the clean image.
         - `target`: in a targeted run, the class aimed at.
         """

@@ -5,18 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from neurobust.threats.norm import Norm, per_image
+from neurobust.threats.norm import Budget, Norm, per_image
 
 
 @dataclass(frozen=True)
 class L2(Norm):
     usual_eps = 0.5
     annealing_heat = 4.5  # an attack spends the budget on a few pixels, and a random change spreads it over all
+    takes_budgets = True
 
     def size(self, changes: Tensor) -> Tensor:
         return changes.flatten(1).norm(dim=1)
 
-    def project(self, candidates: Tensor, images: Tensor, eps: float) -> Tensor:
+    def project(self, candidates: Tensor, images: Tensor, eps: Budget) -> Tensor:
         # Clipping first spends none of the budget outside the box, and shrinking cannot leave it again.
         change = candidates.clamp(0, 1) - images
         return (images + change * (eps / per_image(self.size(change)).clamp_min(1e-30)).clamp_max(1)).clamp_(0, 1)

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from neurobust.errors import InputError
-from neurobust.threats.norm import Norm
+from neurobust.threats.norm import Budget, Norm
 
 
 @dataclass(frozen=True)
 class Linf(Norm):
     usual_eps = 8 / 255
+    takes_budgets = True
 
     def size(self, changes: Tensor) -> Tensor:
         return changes.flatten(1).abs().amax(1)
 
-    def project(self, candidates: Tensor, images: Tensor, eps: float) -> Tensor:
+    def project(self, candidates: Tensor, images: Tensor, eps: Budget) -> Tensor:
         return candidates.clamp(images - eps, images + eps).clamp_(0, 1)
 
     def steepest(self, gradient: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
+Budget = float | Tensor  # one for all images, or one each in the shape that `per_image` gives
+
 
 def per_image(values: Tensor) -> Tensor:
     """Shapes one value an image to broadcast against NCHW."""
@@ -17,10 +19,12 @@ class Norm(ABC):
     Attributes:
         usual_eps: The default budget.
         annealing_heat: An annealed backward pass starts at this many times the effect of a random change.
+        takes_budgets: Whether `project` also takes a budget for each image, which makes the `minimal` suite quicker.
     """
 
     usual_eps: ClassVar[float]
     annealing_heat: ClassVar[float] = 1.0
+    takes_budgets: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -31,8 +35,8 @@ class Norm(ABC):
         """One number for each image."""
 
     @abstractmethod
-    def project(self, candidates: Tensor, images: Tensor, eps: float) -> Tensor:
-        """Brings candidates within `eps` of the images, and inside [0, 1]."""
+    def project(self, candidates: Tensor, images: Tensor, eps: Budget) -> Tensor:
+        """Brings candidates within `eps` of the images, and inside [0, 1]. It is a float unless `takes_budgets`."""
 
     @abstractmethod
     def steepest(self, gradient: Tensor) -> Tensor:
@@ -41,6 +45,10 @@ class Norm(ABC):
     @abstractmethod
     def sample(self, images: Tensor, eps: float) -> Tensor:
         """A random change for each image, of size `eps` at most."""
+
+    def step(self, gradient: Tensor, eps: Budget) -> Tensor:
+        """A full step of an attack, before it is projected."""
+        return eps * self.steepest(gradient)
 
     def budget_text(self, eps: float) -> str:
         """The budget as papers write it. Raises InputError for one that must be a mistake."""

@@ -219,7 +219,7 @@ GOOD, LABELS = torch.full((4, 3, 6, 6), 0.5), torch.tensor([0, 1, 0, 1])
         ({"model": NaNs(channels=3)}, "NaN"),
         ({"eps": 8}, "Did you mean 8/255"),
         ({"eps": "8:255"}, "fraction"),
-        ({"norm": "l1"}, "linf or l2"),
+        ({"norm": "l0"}, "linf, l2, l1"),
         ({"attacks": "audi"}, "one of audit"),
         ({"attacks": {"pgd": PGD}}, "of type Attack"),
         ({"unlabelled": GOOD[:, :, :5]}, "unlabelled images have shape"),

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import neurobust
 from neurobust import InputError, evaluate
-from neurobust.attacks import PGD, AutoAttack, CarliniWagner, Target
+from neurobust.attacks import FGSM, PGD, AutoAttack, CarliniWagner, Square, Target
 from neurobust.attacks.mean_softmax import MeanSoftmax
 from neurobust.callbacks import Robustness
 from tests.miniature import Linear
@@ -299,3 +299,11 @@ def test_logging_through_numpy_is_no_finding(toy):
         return logits
 
     assert not evaluate(Wrapped(toy[0], logging), *toy[1:3], eps=EPS, effort=0.1).findings
+
+
+def test_lucky_draws_do_not_trade_a_random_models_best_candidates_for_a_weaker_attacks():
+    net = Linear(noise=0.05)
+    images, labels = net.problem(200)
+    report = evaluate(net, images, labels, {"best": FGSM(), "weaker": Square(5)}, eps=0.02)
+    found, best = (net.best_margin(x, labels, "linf", eps) for x, eps in ((report.adversarial, 0), (images, 0.02)))
+    assert torch.isclose(found, best, atol=1e-3).double().mean() > 0.9
