@@ -56,7 +56,7 @@ class Robustness(ImageCallback):
         noise_sweep: Outside fit, standard deviations of Gaussian noise at which to measure accuracy, for a curve.
         mean: With std, for a model that expects (images - mean) / std. The budget stays in pixels.
         std: One value, or one for each channel.
-        time_limit: Seconds for each evaluation. The report has the best bound that fitted, and says if it was cut short.
+        time_limit: Seconds for each evaluation. The report has the best bound that fitted, and says if it was cut.
         targets: The class that attacks must reach: one for all the images that are attacked, or one for each.
         quantize: Keeps every attacked image in 8 bits, so that it survives a PNG file.
 
@@ -199,7 +199,7 @@ class Robustness(ImageCallback):
             **(headline if fitting else {}),
             "robustness/clean_accuracy": report.clean_accuracy,
             "robustness/gradient_agreement": report.gradient_agreement,
-            "robustness/masking_warnings": len(report.warnings),
+            **({"robustness/masking_warnings": len(report.warnings)} if report.typed.checked else {}),
             **{f"robustness/{row.name}": row.accuracy.value for row in report.typed.attacks},
         }
         for logger in trainer.loggers:

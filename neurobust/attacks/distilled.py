@@ -82,7 +82,8 @@ class Distilled(Attack):
         """New queries, the model's centred logits for them, and its last feature map if it has one."""
         target, device = context.target, context.work.device
         local = round(self.local_share * count) if len(lessons) else 0
-        parts = [_sample(context.images[context.focus], local).to(device)]
+        focus = torch.arange(len(context.labels))[context.focus]
+        parts = [context.images[focus[torch.randint(len(focus), (local,))]].to(device)]
         if context.pool is None:
             parts.append(_varied(context.images, count - local, device))
         else:

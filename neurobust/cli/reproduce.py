@@ -7,7 +7,7 @@ from pathlib import Path
 from neurobust.cli.steps import Step
 from neurobust.errors import InputError
 from neurobust.report import Comparison, Report, tables
-from neurobust.report.comparison import figures_of
+from neurobust.report.grouping import figures_of
 from neurobust.runtime.settings import at_least, one_of
 from neurobust.storage.files import new_folder
 from opl.paper import TABLES, Figure, Model
@@ -43,6 +43,7 @@ def _words(name: str, text: str) -> list[str]:
 
 def _row(figure: Figure, reports: Sequence[Report], changes: str) -> tables.Row:
     measured = [each[figure.name] for report in reports if figure.name in (each := figures_of(report.typed))]
+    checked = any(report.typed.checked for report in reports)
     return {
         "model": figure.model.name,
         "evaluation": figure.evaluation.name,
@@ -51,7 +52,7 @@ def _row(figure: Figure, reports: Sequence[Report], changes: str) -> tables.Row:
         "ours %": tables.spread(measured),
         "runs": len(measured),
         "images": reports[0].typed.data.images if reports else None,
-        "warnings": sum(len(report.warnings) for report in reports) if reports else None,
+        "warnings": sum(len(report.warnings) for report in reports) if checked else None,
         "settings": changes or None,
     }
 

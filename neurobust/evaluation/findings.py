@@ -19,8 +19,10 @@ _NOT_AUDITED = "This report's robust accuracy may be far too high: run the audit
 _UNDERFLOW = 104  # beyond this lead, a softmax in float32 is exactly 0 or 1
 
 
-def findings_for(state: WorstCase, probe: Probe, laps: Sequence[Lap], audited: bool) -> list[Finding]:
-    """None on an ordinary classifier."""
+def findings_for(
+    state: WorstCase, probe: Probe, laps: Sequence[Lap], audited: bool, may_attack: bool = True
+) -> list[Finding]:
+    """None on an ordinary classifier. Outside an audit, some checks run attacks of their own if they `may_attack`."""
     findings = list(_of_use(state))
     if not state.outcomes or state.context.threat.eps == 0:
         return findings
@@ -61,7 +63,10 @@ def findings_for(state: WorstCase, probe: Probe, laps: Sequence[Lap], audited: b
                 "attacks on the probabilities, or on the cross-entropy.",
             )
         )
-    for seen in (*checks.outdone(state), *(() if audited else checks.of_named_attacks(state, probe))):
+    for seen in (
+        *checks.outdone(state),
+        *(checks.of_named_attacks(state, probe) if may_attack and not audited else ()),
+    ):
         findings.append(Finding(kind="weak attack", seen=seen, advice=trust))
     return findings
 

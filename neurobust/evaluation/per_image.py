@@ -23,8 +23,9 @@ def measured(state: WorstCase) -> tuple[str, Tensor]:
     for batch in context.batches(torch.arange(len(context.labels))):
         clean = context.images[batch]
         digest.update(clean.contiguous().numpy().data)
-        distances.append(context.threat.norm.size((state.images[batch] - clean).to(context.work.device)).flatten())
-    return digest.hexdigest()[:20], torch.cat(distances).cpu()
+        # As numbers, since small tensors that are kept between large ones that are freed fragment the heap.
+        distances += context.threat.norm.size((state.images[batch] - clean).to(context.work.device)).flatten().tolist()
+    return digest.hexdigest()[:20], torch.tensor(distances)
 
 
 def _finite(values: Tensor) -> list[float | None]:

@@ -109,9 +109,8 @@ class Schedule:
             with clock.watching(self._reserve(state, scoring=False)):
                 findings = findings_for(state, probe, laps, self.suite.is_audit)
         if findings is None:
-            work.store, findings = None, findings_for(state, probe, laps, True)  # for an audit, it runs no attack
+            work.store, findings = None, findings_for(state, probe, laps, self.suite.is_audit, may_attack=False)
             if not self.suite.is_audit:
-                findings = [finding.model_copy(update={"bypassed": None}) for finding in findings]
                 self.notes.append("The checks for a weak attack did not run.")
         return state, probe, findings
 
