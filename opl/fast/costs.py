@@ -44,6 +44,7 @@ class Work(NamedTuple):
 
 
 # `benchmarks/prices.py` fits a CPU's. A GPU's follow from an H100's rated arithmetic and bandwidth, not from timings.
+# Zen 5's price of a direct product is that of the wide layers. The fit has few of those, and makes it a fifth too low.
 _AVX2 = Work(0.0114, 2, 0.0084, 0.94, 0.2, 26_000)  # two Zen 3 cores
 _AVX512 = Work(0.0076, 0.75, 0.01, 0.44, 0.19, 10_000, 0.27)  # one Zen 5 core
 _CPU_HALF = Work(0.0044, 0.69, 0.0061, 0.15, 0.12, 15_000, 0.1)  # the same, in bfloat16

@@ -148,7 +148,7 @@ def _tripled(*transforms: Tensor) -> list[Tensor]:
 def _winograd(tiling: Tiling) -> tuple[Transform, ...]:
     """F(4 x 4, 3 x 3) of Lavin and Gray: the transpose of multiplying polynomials by their values at six points.
 
-    Complex points give planes in conjugate pairs, and one of each pair says everything (Meng and Brothers).
+    Complex points give planes in conjugate pairs, and one of each pair says everything.
     """
     points = _POINTS if tiling.planes[1] == 36 else _COMPLEX_POINTS
 
