@@ -1,5 +1,6 @@
 """Outputs that are never lost or half-written: folders that no other run uses, and files that appear whole."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -8,6 +9,8 @@ from typing import BinaryIO
 from uuid import uuid4
 
 from neurobust.errors import InputError
+
+_PAUSES = (0.01, 0.1, 0.5, 1, 3)  # seconds
 
 
 def numbered(wanted: str | Path) -> Iterator[Path]:
@@ -53,9 +56,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with partial.open("wb") as file:
             yield file
-        partial.replace(path)
+        _move_over(partial, path)
     except OSError as error:
         error.filename = str(path)  # a failed write names no file
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _move_over(source: Path, target: Path) -> None:
+    """Windows refuses while either file is open, as a virus scanner or another reader has it for a moment."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)

@@ -1,8 +1,5 @@
 """Runs that are killed or diverge, and files that are not what they claim to be."""
 
-import errno
-import os
-import shutil
 import sys
 import time
 from collections import Counter
@@ -33,22 +30,14 @@ class Killed(BaseException):
 
 
 def test_a_kill_while_saving_leaves_the_previous_checkpoint(fit, tmp_path, monkeypatch):
-    rename, copy = os.rename, shutil.copyfile
+    replace = Path.replace
 
-    def rename_within_a_folder(source, target):  # as if the temporary folder were on another file system
-        if Path(source).parent != Path(target).parent:
-            raise OSError(errno.EXDEV, "Invalid cross-device link")
-        rename(source, target)
-
-    def copy_until_killed(source, target, **_):
-        if Path(target).with_name("last.ckpt").exists():
-            Path(target).write_bytes(b"half")
-            Path(source).unlink()
+    def killed_at_the_second(source, target):
+        if target.name == "last.ckpt" and target.exists():
             raise Killed
-        copy(source, target)
+        replace(source, target)
 
-    monkeypatch.setattr(os, "rename", rename_within_a_folder)
-    monkeypatch.setattr(shutil, "copyfile", copy_until_killed)
+    monkeypatch.setattr(Path, "replace", killed_at_the_second)
     with pytest.raises(Killed):
         fit("baseline/fc-mnist", "--trainer.max_epochs", 2, "--data.held_out", 0)
     (last,) = tmp_path.glob("runs/*/last.ckpt")
