@@ -86,15 +86,22 @@ class FittedPurifier(Purifier):
     """A purifier whose weights are computed from all the training images at once, and not by steps."""
 
     fitted: Tensor
+    _known_fitted = False  # on the host, which would wait for a GPU to read `fitted`
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("fitted", torch.tensor(False))
+        self.register_load_state_dict_post_hook(FittedPurifier._read_fitted)
 
     def fit(self, images: Tensor, labels: Tensor) -> None:
         """Sets the weights, and `fitted`. The images may be uint8, and on any device."""
         raise NotImplementedError
 
     def require_fitted(self) -> None:
-        if not self.fitted:
+        if not self._known_fitted:
+            self._read_fitted()
+        if not self._known_fitted:
             raise InputError(f"This {type(self).__name__} has no weights yet. Fit it first.")
+
+    def _read_fitted(self, *_: object) -> None:
+        self._known_fitted = bool(self.fitted)

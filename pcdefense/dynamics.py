@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from neurobust.errors import InputError
 from neurobust.runtime.gradients import first_order
 
 _MANY_NODES = 8192
@@ -64,7 +65,16 @@ class Chain:
         self.bias = torch.cat([bias[0].new_zeros(self.widths[0]), *bias[1:]]).detach()[:, None]
         loops = [w @ m for w, m in zip(self.correction, self.prediction, strict=True)]
         self.first_loop = loops[0]
-        self.stiffness = 1 + max(float(torch.linalg.eigvalsh(loop)[-1]) for loop in loops)
+        parts = [(self.prediction[0] - self.correction[0].T).abs().max(), *loops]
+        # One copy to the host is one wait for a GPU, and Apple's has no kernel for eigenvalues.
+        mismatch, *flat = torch.cat([part.flatten() for part in parts]).cpu().split([part.numel() for part in parts])
+        if not (mismatch < 1e-4 and all(loop.isfinite().all() for loop in flat)):
+            raise InputError(
+                "This PCnet's first correction weights are not its prediction weights transposed, or its weights are "
+                "not finite. If its training diverged, lower the learning rate."
+            )
+        squares = (values.view(loop.shape) for values, loop in zip(flat, loops, strict=True))
+        self.stiffness = 1 + max(float(torch.linalg.eigvalsh(square)[-1]) for square in squares)
 
     def at_rest(self, pixels: Tensor, label: Tensor | None = None) -> State:
         """The state in which everything that is not given is 0. What is given is (B, width)."""

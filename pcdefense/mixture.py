@@ -107,7 +107,7 @@ class Mixture(FittedPurifier):
 
     @torch.no_grad()
     def fit(self, images: Tensor, labels: Tensor) -> None:
-        """Hard EM within each class."""
+        """Hard EM within each class. It runs on the host: Apple's GPUs have no kernel for QR."""
         counts = labels.bincount(minlength=self.num_classes)
         if len(counts) > self.num_classes or not counts.all():
             raise InputError(
@@ -115,8 +115,9 @@ class Mixture(FittedPurifier):
                 f"The counts by class are {counts.tolist()}."
             )
         self.check(as_float(images[:1]), *self.image_shape)
-        classes = (as_float(images[labels == k]).flatten(1).to(self.means) for k in range(self.num_classes))
-        with torch.autocast(self.means.device.type, enabled=False):
+        images, labels = images.cpu(), labels.cpu()
+        classes = (as_float(images[labels == k]).flatten(1).to(self.means.dtype) for k in range(self.num_classes))
+        with torch.autocast("cpu", enabled=False):
             for weight, parts in zip(self._weights, zip(*map(self._fit_class, classes), strict=True), strict=True):
                 weight.copy_(torch.cat(parts))
         self.fitted.fill_(True)

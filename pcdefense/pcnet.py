@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from neurobust.errors import InputError
 from neurobust.runtime.caching import WeightCache
 from neurobust.runtime.settings import at_least, recorded
 from pcdefense import dynamics
@@ -127,9 +126,4 @@ class PCnet(Purifier):
         return Phase(*clamp), Phase(*release, free_image=True)
 
     def _chain(self, take: Callable[[Tensor], Tensor]) -> Chain:
-        if not (self.prediction[0] - self.correction[0].T).abs().max() < 1e-4:
-            raise InputError(
-                "This PCnet's first correction weights are not its prediction weights transposed, or are not finite. "
-                "If its training diverged, lower the learning rate."
-            )
         return Chain(*([take(weight) for weight in part] for part in (self.prediction, self.correction, self.bias)))

@@ -45,13 +45,14 @@ class SparseCoder(FittedPurifier):
 
     @torch.no_grad()
     def fit(self, images: Tensor, labels: Tensor) -> None:
-        """The labels are not used."""
+        """The labels are not used. It runs on the host: Apple's GPUs have neither float64 nor eigenvectors."""
         self.check(as_float(images[:1]), self.in_channels)
-        moment = self.filters.new_zeros(len(self.filters), len(self.filters), dtype=torch.float64)
+        moment = torch.zeros(len(self.filters), len(self.filters), dtype=torch.float64, device="cpu")
         for batch in images.split(max(_PIXELS_AT_ONCE // images[0].numel(), 1)):
-            patches = F.unfold(as_float(batch).to(moment), self.patch_size)
+            patches = F.unfold(as_float(batch.cpu()).double(), self.patch_size)
             moment += (patches @ patches.mT).sum(0)
-        self.filters.copy_(torch.linalg.eigh(moment).eigenvectors.T.flip(0).reshape(self.filters.shape))
+        axes = torch.linalg.eigh(moment).eigenvectors.T.flip(0)
+        self.filters.copy_(axes.reshape(self.filters.shape).to(self.filters.dtype))
         self.fitted.fill_(True)
 
     def purify(self, images: Tensor) -> Tensor:

@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from neurobust.errors import InputError
 from neurobust.inspection.state import Snapshot
+from neurobust.runtime.caching import weights_at_rest
 from neurobust.runtime.devices import device_of
 
 Model = nn.Module | Callable[[Tensor], Any]
@@ -57,13 +59,34 @@ def frozen_eval(model: nn.Module, sample: Tensor) -> Iterator[tuple[nn.Module, S
             widened(sample.clone())
             model = widened
     state = Snapshot(model)
+    may_recur = sample.is_cuda and any(isinstance(module, nn.RNNBase | Function) for module in model.modules())
     try:
-        with _in_eval_mode(model):
+        with _in_eval_mode(model), weights_at_rest(), _differentiable_rnns() if may_recur else nullcontext():
             for weight in state.weights:
                 weight.grad = None
             yield model, state
     finally:
         state.restore()
+
+
+@contextmanager
+def _differentiable_rnns() -> Iterator[None]:
+    """cuDNN has no backward pass for an RNN in eval mode, so one that records a gradient runs on torch's own kernels.
+
+    The hooks are on all modules, since a plain function does not say which it calls.
+    """
+    cudnn, usual = torch.backends.cudnn, torch.backends.cudnn.enabled
+
+    def before(module: nn.Module, *_: Any) -> None:
+        if isinstance(module, nn.RNNBase) and torch.is_grad_enabled():
+            cudnn.enabled = False
+
+    def after(module: nn.Module, *_: Any) -> None:
+        if isinstance(module, nn.RNNBase):
+            cudnn.enabled = usual
+
+    with register_module_forward_pre_hook(before), register_module_forward_hook(after, always_call=True):
+        yield
 
 
 @contextmanager

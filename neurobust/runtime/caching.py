@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 _T = TypeVar("_T")
+_rest: ContextVar[object] = ContextVar("rest", default=None)
 
 
 @contextmanager
@@ -17,11 +19,22 @@ def constants_on(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def weights_at_rest() -> Iterator[None]:
+    """Nothing writes to a frozen weight through `.data` in the block, so a GPU need compare each only once."""
+    token = _rest.set(object())
+    try:
+        yield
+    finally:
+        _rest.reset(token)
+
+
 class WeightCache(Generic[_T]):
     """Holds one value. Copies and pickles of the cache are empty."""
 
     def __init__(self) -> None:
         self._entry: tuple[Hashable, list[Tensor], _T] | None = None
+        self._first_seen: tuple[object, list[tuple[int, int]]] = (None, [])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightCache, ()
@@ -30,9 +43,25 @@ class WeightCache(Generic[_T]):
         """The result of `compute`, run without gradients, for these weights and this key."""
         key = (key, *((weight.shape, weight.dtype, weight.device) for weight in weights))
         # Values are compared because writes through `.data`, as EMA code makes them, leave no other trace.
-        entry = self._entry  # another thread may replace it
-        if entry is None or entry[0] != key or not all(map(torch.equal, entry[1], weights)):
+        entry, untouched = self._entry, self._untouched(weights)  # another thread may replace the entry
+        if entry is None or entry[0] != key or not (untouched or all(map(torch.equal, entry[1], _joined(weights)))):
             entry = self._entry = None  # frees the old value first
             with constants_on(weights[0].device):
-                entry = self._entry = (key, [weight.clone() for weight in weights], compute())
+                entry = self._entry = (key, [part.clone() for part in _joined(weights)], compute())
         return entry[2]
+
+    def _untouched(self, weights: Sequence[Tensor]) -> bool:
+        """Whether these weights on a GPU have been seen before in the present rest, and never written to since."""
+        rest = _rest.get()
+        if rest is None or any(each.is_cpu or each.requires_grad or each.is_inference() for each in weights):
+            return False
+        marks = [(id(weight), weight._version) for weight in weights]
+        if self._first_seen[0] is not rest:
+            self._first_seen = rest, marks
+            return False
+        return self._first_seen[1] == marks
+
+
+def _joined(weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    """On a GPU they become one tensor, since the host waits for each comparison."""
+    return weights if weights[0].is_cpu else [torch.cat([weight.detach().flatten() for weight in weights])]

@@ -15,10 +15,17 @@ _STEPS_BETWEEN_WAITS = 8
 @contextmanager
 def attack_modes(device: torch.device) -> Iterator[None]:
     """Gradients on, autocast and inference mode off, and cuDNN repeatable, whatever the caller had."""
-    cudnn = torch.backends.cudnn
-    with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
+    with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad(), repeatable_cudnn():
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.callback(sys.settrace, sys.gettrace())  # pyautoattack's checks clear it
+        yield
+
+
+@contextmanager
+def repeatable_cudnn() -> Iterator[None]:
+    """cuDNN chooses its kernels by rule and not by timing, and only those that add in a fixed order."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as stack:
         for name, value in (("benchmark", False), ("deterministic", True)):
             stack.callback(setattr, cudnn, name, getattr(cudnn, name))
             setattr(cudnn, name, value)

@@ -4,7 +4,7 @@ import pickle
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,21 +24,31 @@ def derive_seed(*parts: object) -> int:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds the generators of torch, NumPy and Python for the block, and restores them after it."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-        try:
-            torch.default_generator.manual_seed(seed)
-            if devices:
-                state = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
-            random.seed(seed)
-            np.random.seed(seed)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    """Seeds the generators of torch, on the host and this device, and of NumPy and Python, for the block.
+
+    After it all generators are as they were, on every device: other libraries' attacks seed them all.
+    """
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for each in {device, *_accelerators()} if device.type != "cpu" else _accelerators():
+            module = torch.get_device_module(each)
+            stack.callback(module.set_rng_state, module.get_rng_state(each), each)
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
+
+
+def _accelerators() -> list[torch.device]:
+    """The devices that `torch.manual_seed` reaches. A forked process cannot use its parent's."""
+    modules = {kind: torch.get_device_module(kind) for kind in ("cuda", "mps", "xpu")}
+    usable = {kind: module for kind, module in modules.items() if not module._is_in_bad_fork()}
+    return [torch.device(kind, index) for kind, module in usable.items() for index in range(module.device_count())]
 
 
 def generator_states(device: torch.device) -> tuple[Any, ...]:
