@@ -18,6 +18,7 @@ from neurobust.report.record import Estimate, Evaluation
 from neurobust.report.tables import Row, as_markdown
 
 HERE = Path(__file__).parent
+GPU = HERE / "gpu"  # where benchmarks/gpu.py leaves its records
 PAGES = [HERE.parent / "README.md", HERE.parent / "docs" / "results.md"]
 # Each model's title, and the OPL paper's clean and robust accuracy for it at 128 channels (Tables 5 and 6).
 MODELS = {
@@ -142,7 +143,7 @@ def _percent(share: float) -> str:
     return f"{100 * share:.1f}"
 
 
-def honest() -> list[Row]:
+def honest(rows: dict[str, Any] | None = None) -> list[Row]:
     return [
         {
             "model": name.removesuffix(", L2"),
@@ -155,7 +156,7 @@ def honest() -> list[Row]:
             "times faster": f"{row['autoattack_seconds'] / row['seconds']:.0f}",
             "findings": len(row["findings"]),
         }
-        for name, row in _bench("honest").items()
+        for name, row in (rows or _bench("honest")).items()
     ]
 
 
@@ -206,9 +207,57 @@ def akorn() -> list[Row]:
     return published("akorn")
 
 
+def _on_gpu(folder: Path, part: str) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if (path := folder / f"{part}.json").exists() else {}
+
+
+def gpu_machine(folder: Path = GPU) -> list[Row]:
+    return [_on_gpu(folder, "machine") | {"CUDA tests": ", ".join(_on_gpu(folder, "tests").values()) or "not run"}]
+
+
+def gpu_waits(folder: Path = GPU) -> list[Row]:
+    counts = _on_gpu(folder, "waits").get("per step", {})
+    return [{"step": kind, "waits": f"{count:.2f}"} for kind, count in counts.items()]
+
+
+def gpu_speed(folder: Path = GPU) -> list[Row]:
+    return [row for rows in _on_gpu(folder, "speed").values() for row in rows]
+
+
+def gpu_audit(folder: Path = GPU) -> list[Row]:
+    return honest(rows) if (rows := _on_gpu(folder, "audit")) else []
+
+
+def gpu_recipe(folder: Path = GPU) -> list[Row]:
+    rows = []
+    for path in sorted(folder.glob("recipe/*/audit")):
+        audited, rand = (Report.load(each).typed for each in (path, path.with_name("autoattack-rand")))
+        stages = [*audited.model.training_cost.sources.values(), audited.model.training_cost]
+        rows.append(
+            {
+                "model": path.parent.name,
+                "training minutes": " + ".join(f"{stage.seconds / 60:.1f}" for stage in stages),
+                "images": audited.data.images,
+                "clean": plain(audited.headline.clean),
+                "the paper's protocol": with_interval(logged(rand)),
+                "audit": with_interval(audited.headline.robust),
+            }
+        )
+    return rows
+
+
+GPU_TABLES = (gpu_machine, gpu_waits, gpu_speed, gpu_audit, gpu_recipe)
+
+
+def gpu_page(folder: Path) -> str:
+    """All the tables that the records in this folder fill so far."""
+    return "\n".join(as_markdown(rows) for table in GPU_TABLES if (rows := table(folder)))
+
+
 def rewritten(page: Path) -> str:
     of_opl = (headlines, training, protocol, audit, noise, recipes)
     tables = {table.__name__: table for table in (*of_opl, honest, hard, defences, held_out, published, akorn)}
+    tables |= {table.__name__: table for table in GPU_TABLES}
     return re.sub(
         r"(<!-- table (\w+) -->).*?(<!-- end -->)",
         lambda found: f"{found[1]}\n\n{as_markdown(tables[found[2]]())}\n{found[3]}",
