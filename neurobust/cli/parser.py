@@ -14,7 +14,8 @@ _NOT_A_FILE = re.compile(r" *Expected a path but \S+ either not accessible or in
 _NO_METHOD = "model: Option 'network' is not accepted"
 _IF_MISSING = {
     "network": "Name its class, as in --model.network my_nets.Net",
-    "model": "Start from a preset, such as -c baseline/cnn-mnist, from --ckpt_path, or from a stock model, as in --model timm/resnet18.a1_in1k",
+    "model": "Start from a preset, such as -c baseline/cnn-mnist, from --ckpt_path, "
+    "or from a stock model, as in --model timm/resnet18.a1_in1k",
     "data": "Name the data, as in --data CIFAR10",
     "source": "Give the other model's checkpoint, as in --robustness.attacks.transfer.source best.ckpt",
 }

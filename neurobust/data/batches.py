@@ -51,7 +51,8 @@ def pixels_in(image: Any, prepare: Prepare | None = None, size: int | None = Non
 def stacked(images: Sequence[Tensor]) -> Tensor:
     if len(shapes := {tuple(image.shape) for image in images}) > 1:
         raise InputError(
-            f"The images differ in shape: {min(shapes)} and {max(shapes)}. Scale and crop them to one, as --data.size does."
+            f"The images differ in shape: {min(shapes)} and {max(shapes)}. "
+            "Scale and crop them to one, as --data.size does."
         )
     return torch.stack(list(images))
 

@@ -80,7 +80,8 @@ class TorchDataset(ImageData):
         if not opened:
             raise InputError(f"{self.title} cannot be read from {self.root}: {errors[0]}") from errors[0]
         splits = {role: self._split(dataset) for role, dataset in opened.items()}
-        names = [name[0] if isinstance(name, tuple) else name for name in getattr([*opened.values()][0], "classes", ())]
+        given = getattr(next(iter(opened.values())), "classes", ())
+        names = [name[0] if isinstance(name, tuple) else name for name in given]
         count = 1 + max(int(split.labels.max()) for split in splits.values())
         return Contents(
             splits.get("train"),

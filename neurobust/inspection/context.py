@@ -135,7 +135,7 @@ def checked_images(images: Any, name: str = "images", allow_uint8: bool = False)
             f"{name} must lie in [0, 1], but run from {low:g} to {high:g}. Normalise inside the model, not before it: "
             "take Normalize out of the transform, and give its values as `mean` and `std`."
         )
-    return images.float().contiguous()
+    return images.float().flatten().view(shape)  # `contiguous` would keep odd strides where there is one channel
 
 
 def checked_labels(labels: Any, count: int) -> Tensor:
