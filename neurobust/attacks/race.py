@@ -36,13 +36,14 @@ class Lap(NamedTuple):
     steps: int
 
 
-def _usable(repairs: Iterable[Repair], target: Target, images: Tensor, labels: Tensor) -> list[Repair]:
+def _usable(repairs: Iterable[Repair], target: Target, images: Tensor, labels: Tensor, threat: Threat) -> list[Repair]:
     """Those that run, leave the logits as they are, and give a gradient that no earlier one gives."""
     usable, gradients = [], list[Tensor]()
     own_logits, own = seeded_gradient(target, images, labels)
     for repair in dict.fromkeys(repairs):
         try:
-            logits, gradient = seeded_gradient(repair.applied(target), images, labels)
+            guide = repair.guide(target, images, threat)
+            logits, gradient = seeded_gradient(guide, images, labels)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a repair is a guess about someone else's code
@@ -97,7 +98,7 @@ def race(
     own, costly = Repair(), target.trace.costly
     target = replace(target, company=None) if costly else target
     points = threat.scaled(0.5).random_start(images[:2])
-    if not (repairs := _usable(candidates(target, masked), target, points, labels[:2])):
+    if not (repairs := _usable(candidates(target, masked, anneal), target, points, labels[:2], threat)):
         return []
     with seeded(2, images.device):
         before = losses.margin(target.logits(images, _JUDGING_DRAWS), labels).mean(0)
@@ -108,7 +109,7 @@ def race(
 
     final = partial(run, steps=6 if costly else 10, stride=1 + costly)
     annealed = anneal and not target.random  # on a random model it helps less surely, and is tried on the winner alone
-    repairs = [replace(repair, annealed=annealed) for repair in repairs]
+    repairs = [replace(repair, annealed=annealed or repair.annealed) for repair in repairs]
     if len(repairs) > _FINALISTS:
         heats = run(repairs, 3 if costly else 5, 4 if costly else 2)
         repairs = [
@@ -116,6 +117,7 @@ def race(
             for lap in heats[: _FINALISTS - costly]
             if lap is heats[0] or lap.progress > 0.6 * heats[0].progress
         ]
+        repairs += [lap.repair for lap in heats if lap.repair.copies and lap.repair not in repairs]
     laps = final([own, *[Repair(annealed=True)] * (annealed and not costly), *repairs])
     if costly or laps[0].accuracy < 0.1:
         return laps

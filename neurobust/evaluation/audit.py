@@ -90,7 +90,9 @@ class Audit:
             self.laps[0].repair
         ]
         kinds = {replace(each, annealed=False): each for each in reversed(winners)}  # each at its better setting
-        return sorted(kinds.values(), key=winners.index)[: 1 if self.target.trace.costly else 4]
+        best, *others = sorted(kinds.values(), key=winners.index)
+        others.sort(key=lambda each: best.copies or not each.copies)
+        return [best] if self.target.trace.costly else [best, *others[:3]]
 
     def _first_run(self, least: bool = False) -> None:
         repair = self._winners()[0]
@@ -146,7 +148,7 @@ class Audit:
         """Successive halving over pairs of an image and a wrong class: the closer, the longer the run."""
         if self.target.random or self.target.trace.costly:
             for turn, each in enumerate(rounds.RANDOM if self.target.random else rounds.COSTLY):
-                self._round(repairs[turn == 1 and len(repairs) > 1], each)
+                self._round(repairs[turn % len(repairs)] if turn < 2 else self._leading(repairs), each)
             return
         wider = 2 if self.laps else 1  # a repair's gradient is a rougher guide than an honest one
         self._round(repairs[0], rounds.OPENING)
@@ -161,6 +163,12 @@ class Audit:
             if not (any(gains[-5:]) or turn < len(repairs)):
                 break
             gains += [0, self._round(repairs[turn % len(repairs)], Round(100, 0.5, heat=(0.7, 1.4)[turn % 2]))]
+
+    def _leading(self, repairs: list[Repair]) -> Repair:
+        """The one that found most of the unbroken images' worst candidates."""
+        used = {each.stage.name: getattr(each.stage.attack, "repair", None) for each in self.state.outcomes}
+        finders = [used.get(self.state.found_by[index] or "") for index in self.state.unbroken().tolist()]
+        return max(repairs, key=finders.count)
 
     def _progress(self, before: Tensor) -> Tensor:
         """How much of each gap the latest stage closed, among those that it aimed at."""
@@ -205,7 +213,7 @@ class Audit:
         if not state.outcomes or state.outcomes[-1].stage.name != "Square":
             return False
         ahead = (state.outcomes[-1].margins[closest] > before[closest]).sum() > 2 and not self.target.random
-        if (outdone := bool(gained or ahead)) or not (trusted or slow):
+        if (outdone := bool(gained or ahead)) or not (trusted or slow or self.target.random):
             self._while_it_yields("Long Square", Square(self._scaled(300 if slow else 5000)), _SAMPLE if outdone else 8)
         return outdone
 

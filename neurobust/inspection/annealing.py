@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from neurobust.inspection.calls import Call
+from neurobust.inspection.effects import Effects
 from neurobust.inspection.rewiring import Rewiring
 from neurobust.inspection.rules import Rule
 
@@ -28,27 +29,26 @@ class Annealing(Rule):
     calls = {*_ACTIVATIONS, *_CURVES, "max_pool2d"}  # noqa: RUF012
 
     def __init__(self, start: float) -> None:
-        self.start, self.heat, self._count = start, 0.0, 0
-        self._temperatures: list[Tensor] = []
-        self._inputs: list[Tensor] | None = None
+        self.start, self.heat = start, 0.0
+        self._own, self._of_rules = Effects(), Effects()
 
     def calibrate(self, function: Callable[[Tensor], Any], first: Tensor, second: Tensor) -> None:
         """Each channel starts at the root mean square difference between its inputs on two batches."""
-        self._temperatures, self._inputs = [], (earlier := list[Tensor]())
-        function(first)
-        self._inputs = later = list[Tensor]()
-        function(second)
-        self._inputs = None
-        for a, b in zip(earlier, later, strict=False):
-            squares = (a - b).square() if a.shape == b.shape else a.var().expand(a.shape) / 100
-            axes = [axis for axis in range(a.ndim) if axis != (1 if a.ndim == 4 else a.ndim - 1)]
-            self._temperatures.append((squares.mean(axes, keepdim=True) if axes else squares.mean()).sqrt() + 1e-12)
+        seen: list[tuple[list[Tensor], list[Tensor]]] = []
+        for batch in (first, second):
+            seen.append(([], []))
+            self._own.seen, self._of_rules.seen = seen[-1]
+            function(batch)
+        for effects, earlier, later in zip((self._own, self._of_rules), *seen, strict=True):
+            effects.compare(earlier, later)
 
     def begin(self, run: Rewiring) -> None:
-        self._count, run.heat = 0, 0.15 + 0.85 * self.heat  # other rules cool too, but must keep some slope
+        run.heat, run.effects = 0.15 + 0.85 * self.heat, self._of_rules  # other rules cool too, but keep some slope
+        for effects in (self._own, self._of_rules):
+            effects.begin_pass()
 
     def takes(self, call: Call, run: Rewiring) -> bool:
-        hot = self.heat > 0 or self._inputs is not None
+        hot = self.heat > 0 or self._own.seen is not None
         return (
             hot
             and call.name in self.calls
@@ -64,21 +64,10 @@ class Annealing(Rule):
         return self._annealed(call)
 
     def _annealed(self, call: Call) -> Tensor:
-        x, number, self._count = call.input, self._count, self._count + 1
-        if self._inputs is not None:
-            self._inputs.append(x.detach().clone())
-        if number >= len(self._temperatures) or not _broadcasts(self._temperatures[number], x):
+        if (effect := self._own.on(call.input)) is None:
             return call.run()
-        pooling = call.name == "max_pool2d"
-        return (_SoftPool if pooling else _SoftSlope).apply(
-            x, call, self.start * self.heat * self._temperatures[number]
-        )
-
-
-def _broadcasts(temperature: Tensor, x: Tensor) -> bool:
-    return temperature.ndim in (0, x.ndim) and all(
-        a in (1, b) for a, b in zip(temperature.shape, x.shape, strict=False)
-    )
+        soft = _SoftPool if call.name == "max_pool2d" else _SoftSlope
+        return soft.apply(call.input, call, self.start * self.heat * effect)
 
 
 class _SoftSlope(torch.autograd.Function):

@@ -12,6 +12,7 @@ from torch import Tensor
 _T = TypeVar("_T")
 BACKWARD = {"backward", "grad"}
 EXPORTS = {"numpy", "array", "tolist", "dlpack"}
+IMPORTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 SOMETIMES_DRAWS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout", "rrelu"}
 DRAWS = {
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm", "random", "normal", "uniform"),
@@ -57,9 +58,13 @@ def _values_read(name: str) -> int | None:
 
 
 def in_custom_function() -> bool:
-    """Whether an `autograd.Function` or a `torch.func` transform is running. It brings its own backward pass."""
-    custom = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return custom or torch._C._functorch.peek_interpreter_stack() is not None
+    """Whether the forward pass of an `autograd.Function` is running. It brings its own backward pass."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_transform() -> bool:
+    """Whether a transform of `torch.func` is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 @dataclass(slots=True)

@@ -20,12 +20,14 @@ from neurobust.inspection.rules import (
     Iterates,
     Jpeg,
     Loop,
+    Opened,
     Quiet,
     RankFilter,
     Rule,
     Saturation,
     Selection,
     Staircase,
+    ThroughNumPy,
     Unrolled,
 )
 from neurobust.inspection.straight_through import straight_through
@@ -47,18 +49,21 @@ class Repair:
         hint: An objective or another gradient that the model offers, or one of this module's three that any may have.
         annealed: Whether ReLUs and max-pooling get the annealed backward pass too.
         soft_forward: Whether the softened functions are also used going forward, at first wholly and in the end not.
+        by_budget: Whether the first softened step is as wide as the budget can move its input. It must be annealed.
     """
 
     rules: tuple[Rule, ...] = ()
     hint: str | None = None
     annealed: bool = False
     soft_forward: bool = False
+    by_budget: bool = False
 
     def __str__(self) -> str:
         parts = [
             *filter(None, [self.hint]),
             *map(str, self.rules),
             *["annealing"] * self.annealed,
+            *["the first as wide as the budget"] * self.by_budget,
             *["a soft forward pass"] * self.soft_forward,
         ]
         return ", ".join(parts) or "the model's own gradient"
@@ -69,6 +74,10 @@ class Repair:
 
     def has(self, rule: type[Rule]) -> bool:
         return any(isinstance(each, rule) for each in self.rules)
+
+    @property
+    def copies(self) -> bool:
+        return any(rule.copies for rule in self.rules)
 
     def softened(self, factor: float) -> "Repair":
         """The same, with each rule's temperature multiplied."""
@@ -105,6 +114,7 @@ class Repair:
         def rewired(images: Tensor) -> Tensor:
             run = Rewiring(rules, target.trace, target.num_classes)
             run.scores = [] if self.hint == LAST_LAYER or self.has(Iterates) else None
+            run.by_budget = self.by_budget
             run.blend = self.soft_forward * (annealing.heat if annealing else 1)
             with uncompiled(), run:
                 logits = target.function(run.enter(images))
@@ -166,16 +176,19 @@ def _by_image(scores: list[Tensor], logits: Tensor) -> list[Tensor]:
     ]
 
 
-def candidates(target: Target, masked: bool = False) -> Iterator[Repair]:
+def candidates(target: Target, masked: bool = False, anneal: bool = True) -> Iterator[Repair]:
     """The repairs that the trace and the hints suggest, the likeliest first. An ordinary classifier gets none.
 
     Args:
         masked: Whether the gradient is known to be poor, even if the trace does not show why.
+        anneal: Whether repairs that must be annealed may be among them.
     """
     shows = target.trace.shows
     joined: tuple[Rule, ...] = tuple(rule() for rule in (Finite, Cut) if shows(rule))
     if shows(Iterates) or not target.differentiable:
         joined = (*joined, Cut()) if Cut() not in joined else joined
+    if any(site.custom and site.rule is not Quiet for site in target.trace.sites):
+        joined = (*joined, Opened())
     present = [rule for rule in (Saturation, HardStep, Selection) if shows(rule)]
     if any(site.call in ("long", "int", "to", "type", "bucketize") for site in target.trace.sites):
         present = [*dict.fromkeys([*present, Selection])]  # a whole number may index a table
@@ -197,11 +210,13 @@ def candidates(target: Target, masked: bool = False) -> Iterator[Repair]:
     if base:
         yield from (Repair(base), Repair(joined + rounding), Repair(base).softened(1 / 9))
     if exports:  # a twin that does not fit gives the gradient of a repair above, and so never races
-        yield from (Repair((*joined, *rounding, twin())) for twin in (Jpeg, RankFilter))
+        yield from (Repair((*joined, *rounding, twin())) for twin in (Jpeg, RankFilter, ThroughNumPy))
     if any(site.call in Staircase.calls for site in target.trace.sites):
         yield Repair((*joined, Staircase(), *rounding))
     if shows(Saturation) or shows(HardStep):
         yield Repair(base, soft_forward=True).softened(1 / 9)
+    if present and anneal:
+        yield Repair(base, annealed=True, by_budget=True)
     if joined and present:  # the model's own `detach` may be a straight-through estimator
         yield Repair(soft)
     if shows(Saturation):

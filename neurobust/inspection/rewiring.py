@@ -10,18 +10,33 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from neurobust.inspection.arrays import Tape
 from neurobust.inspection.bridge import Twin, bridge
-from neurobust.inspection.calls import BACKWARD, DRAWS, EXPORTS, ByTensor, Call, in_custom_function, name_of, tensors_in
+from neurobust.inspection.calls import (
+    BACKWARD,
+    DRAWS,
+    EXPORTS,
+    IMPORTS,
+    ByTensor,
+    Call,
+    in_custom_function,
+    in_transform,
+    name_of,
+    tensors_in,
+)
+from neurobust.inspection.effects import Effects, spread
 
 if TYPE_CHECKING:
     from neurobust.inspection.rules import Rule
     from neurobust.inspection.trace import Trace
 
 _CUTS = ("detach", ".data", ".data=")
+_REACH = 5  # times the effect of a random change within the budget
 
 
 class _Rerouted(torch.autograd.Function):
@@ -52,8 +67,11 @@ class Rewiring(TorchFunctionMode):
         scores: If a list, it receives the differentiable output of each layer that is as wide as the classes.
         uses: How often each loop's weight has been used.
         heat: Multiplies the rules' temperatures.
+        by_budget: Whether the next of those follows the `effects` of the budget on its input, and not its spread.
+        opens: Whether custom autograd functions are differentiated as their forward passes read.
         window: Above 0, the gradient is carried past `detach` and `no_grad`, and past NumPy by a filter this wide.
         twin: A differentiable copy of one kind of step outside torch, to use where it fits.
+        tape: If there is one, arrays that leave for NumPy are followed on it.
         stride: Above 0, the gradient is kept at one in so many steps of an inner optimisation.
         blend: The share of each proxy's own value in the forward pass. Above 0, the logits are no longer the model's.
         unrolls: Whether the model's own gradients get proxies too.
@@ -69,6 +87,9 @@ class Rewiring(TorchFunctionMode):
         self.heat, self.window, self.stride, self.unrolls = 1.0, int(self._aside), 0, False
         self.blend = 0.0
         self.twin: Twin | None = None
+        self.tape: Tape | None = None
+        self.effects: Effects | None = None
+        self.by_budget = self.opens = False
         for rule in rules:
             rule.begin(self)
 
@@ -89,6 +110,14 @@ class Rewiring(TorchFunctionMode):
         """Whether our gradient can reach this tensor."""
         return (tensor.requires_grad and not self._aside) or tensor in self._proxies
 
+    def width(self, values: Tensor, dim: int | None = None) -> Tensor:
+        """The unit of a rule's temperature at a call on these values.
+
+        The budget can tell only the first: behind a step, random changes have next to no effect, and an attack has.
+        """
+        effect, self.by_budget = self.effects.on(values) if self.by_budget and self.effects else None, False
+        return self.heat * (spread(values, dim) if effect is None else _REACH * effect.mean())
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, name_of(func), args, kwargs or {})
         if torch.is_inference_mode_enabled():  # its tensors could not be given proxies
@@ -104,8 +133,16 @@ class Rewiring(TorchFunctionMode):
     def _rewired(self, call: Call) -> Any:
         if call.name in BACKWARD:
             return self._inner_gradient(call)
+        if self.tape and call.name in IMPORTS and call.args and isinstance(array := call.args[-1], np.ndarray):
+            self._from_tape(result := call.run(), array)
+            return result
         # Under a dispatch mode, `from_numpy` shows up as `lift_fresh`, from a level where devices cannot be crossed.
-        if in_custom_function() or call.name == "lift_fresh" or not (inputs := call.tensors):
+        if (
+            in_transform()
+            or (in_custom_function() and not self.opens)
+            or call.name == "lift_fresh"
+            or not (inputs := call.tensors)
+        ):
             return call.run()
         self._bridge(inputs)
         rule = next((rule for rule in self._rules if rule.takes(call, self)), None)
@@ -114,7 +151,11 @@ class Rewiring(TorchFunctionMode):
         followed = [each for each in inputs if self.follows(each)]
         if call.name in EXPORTS:
             self._anchors[:0] = [self._lifted(each) for each in followed if self.window and each.ndim]
-            return call.mapped(Tensor.detach).run()
+            result = call.mapped(Tensor.detach).run()
+            if self.tape and followed and isinstance(result, np.ndarray) and result.size:
+                with torch.enable_grad():
+                    return self.tape.follow(result, self._lifted(followed[0]))
+            return result
         cut = call.name in _CUTS or not torch.is_grad_enabled()
         chosen = [self.choices[each] for each in inputs if each in self.choices] if self.choices else []
         if not (followed or chosen) or (cut and not self.window) or self._passes_over(call):
@@ -223,6 +264,12 @@ class Rewiring(TorchFunctionMode):
             return result
         return parts[0] if isinstance(result, Tensor) else type(result)(parts) if len(parts) == len(result) else result
 
+    def _from_tape(self, tensor: Tensor, array: np.ndarray) -> None:
+        with torch.enable_grad():
+            if self.tape and (value := self.tape.value_of(array)) is not None:
+                inexact = tensor.is_floating_point() or tensor.is_complex()
+                self._proxies[tensor] = value.to(tensor.device, tensor.dtype if inexact else torch.float32)
+
     def _bridge(self, tensors: list[Tensor]) -> None:
         """Gives a proxy to each new tensor that resembles an earlier one, if it may have lost its history.
 
@@ -236,6 +283,10 @@ class Rewiring(TorchFunctionMode):
                 self._variables.append(tensor)
             if (variable or self._anchors) and not (self.follows(tensor) or tensor in self._tried):
                 self._tried[tensor] = True
+                if self.tape and tensor.is_cpu and tensor.dtype != torch.bfloat16:  # `from_numpy` shows only by memory
+                    self._from_tape(tensor, tensor.numpy(force=True))
+                if tensor in self._proxies:
+                    continue
                 with torch.enable_grad():
                     proxy = bridge(
                         tensor, [*self._anchors[:1], self._images, *self._anchors[1:9]], self.window, self.twin

@@ -1,14 +1,17 @@
 """Watches one forward pass at the level of torch calls, for all that can hide a gradient."""
 
 import linecache
+import random
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -17,18 +20,21 @@ from neurobust.inspection.calls import (
     BACKWARD,
     DRAWS,
     EXPORTS,
+    IMPORTS,
     SOMETIMES_DRAWS,
     ByTensor,
     Call,
     in_custom_function,
+    in_transform,
     name_of,
     tensors_in,
 )
-from neurobust.inspection.rules import RULES, Cut, Iterates, Loop, Quiet, Rule
+from neurobust.inspection.rules import RULES, Cut, Finite, Iterates, Loop, Quiet, Rule
 from neurobust.runtime.devices import uncompiled
 from neurobust.runtime.seeds import OUTSIDE_GENERATORS, generator_states
 
 _TORCH, _HERE = str(Path(torch.__file__).parent), str(Path(__file__).parent)
+_LIBRARIES = (_TORCH, _HERE, str(Path(np.__file__).parent), random.__file__)
 
 
 class Site(NamedTuple):
@@ -39,6 +45,7 @@ class Site(NamedTuple):
     module: str | None
     file: str
     line: int
+    custom: bool = False  # whether it lies inside an autograd function with a backward pass of its own
 
     @property
     def code(self) -> str:
@@ -100,33 +107,26 @@ class _Tracing(TorchFunctionMode):
         self._paths, self._count = {id(module): path for path, module in model.named_modules()}, len(images)
         self._made = ByTensor[bool]()
         self._outside: _Origin | None = None
-        self._undrawn = {library: state() for library, state in OUTSIDE_GENERATORS.items()}
         self.trace.weights = set(map(id, (*model.parameters(), *model.buffers())))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, name_of(func), args, kwargs or {})
         inputs, self.trace.calls = call.tensors, self.trace.calls + 1
-        for library, state in list(self._undrawn.items()):  # such a draw shows only at the next call of torch
-            if OUTSIDE_GENERATORS[library]() != state and self._note(Quiet, library, True):
-                del self._undrawn[library]
         for each in inputs:  # what torch has not made may have come back from NumPy
             if self._outside is not None and each not in self._made and id(each) not in self.trace.weights:
                 self.origins[each] = self._outside
         bases = [each._base for each in inputs if each._base is not None]  # they may have been written to since
         origins = [self.origins[each] for each in (*inputs, *bases) if each in self.origins]
-        visible = bool(origins) and not in_custom_function()
+        visible, custom = bool(origins) and not in_transform(), in_custom_function() or in_transform()
         found = [rule for rule in RULES if visible and call.name in rule.calls and rule.recognises(call)]
-        if visible and call.is_layer and not torch.is_grad_enabled():
+        if custom:  # it has no graph to cut, and sees to its own slopes at 0
+            found = [rule for rule in found if rule not in (Cut, Finite) or call.name in EXPORTS]
+        elif visible and call.is_layer and not torch.is_grad_enabled():
             found.append(Cut)
         before = generator_states(inputs[0].device)[0] if call.name in SOMETIMES_DRAWS else None
         result = call.run()
         outputs = list(tensors_in(call.input if call.in_place else result))
-        if (
-            self._outside
-            and call.name in ("tensor", "as_tensor", "asarray", "new_tensor")
-            and not inputs
-            and result.numel() > 4
-        ):
+        if self._outside and call.name in IMPORTS and not inputs and result.numel() > 4:
             self.origins[result] = self._outside
         for each in outputs:
             self._made[each] = True
@@ -137,7 +137,7 @@ class _Tracing(TorchFunctionMode):
             self._note(Quiet, call.name, True)
             self.trace.draw_sizes.append(outputs[0].numel())
         # A loop's state may start as pure noise, so its turns are counted whether or not it depends on the images yet.
-        if (weight := None if in_custom_function() else Loop.weight_of(call)) is not None:
+        if (weight := None if custom else Loop.weight_of(call)) is not None:
             turn = 1 + max((origin.passed.get(weight, 0) for origin in origins), default=0)
             self.trace.products += outputs[0].numel() * inputs[min(1, len(inputs) - 1)].shape[1:].numel() / self._count
             self.uses[weight].append((self.trace.calls, turn))
@@ -164,12 +164,37 @@ class _Tracing(TorchFunctionMode):
             if output._base is not None and (call.in_place or "out" in call.kwargs):
                 self.origins[output._base] = self.origins[output]
 
-    def _note(self, rule: type[Rule], name: str, counts: bool = False) -> Site | None:
+    @contextmanager
+    def finding_draws(self) -> Iterator[None]:
+        """Steps through the model's source, and notes the first line that moves each generator outside torch on."""
+        undrawn, last = {name: state() for name, state in OUTSIDE_GENERATORS.items()}, ("", 0)
+
+        def on_line(frame: FrameType, event: str, _: Any) -> Any:
+            nonlocal last
+            if not undrawn or frame.f_code.co_filename.startswith(_LIBRARIES):
+                return None
+            for name in [name for name, state in undrawn.items() if OUTSIDE_GENERATORS[name]() != state]:
+                del undrawn[name]
+                self._note(Quiet, name, True, last)
+            running = frame.f_back if event == "return" and frame.f_back else frame
+            last = running.f_code.co_filename, running.f_lineno
+            return on_line
+
+        earlier = sys.gettrace()
+        sys.settrace(on_line)
+        try:
+            yield
+        finally:
+            sys.settrace(earlier)
+
+    def _note(
+        self, rule: type[Rule], name: str, counts: bool = False, place: tuple[str, int] | None = None
+    ) -> Site | None:
         """The innermost line of the model's own source, and the innermost of its modules, on the stack."""
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_filename == __file__:
             frame = frame.f_back
-        module = place = None
+        module = None
         while frame and not (module and place):
             file, owner = frame.f_code.co_filename, frame.f_locals.get("self")
             if not module and (path := self._paths.get(id(owner))) is not None:
@@ -181,7 +206,7 @@ class _Tracing(TorchFunctionMode):
             frame = frame.f_back
         if module is None:  # not the model's call, but ours around it
             return None
-        site = Site(rule, name, module, *(place or ("", 0)))
+        site = Site(rule, name, module, *(place or ("", 0)), in_custom_function())
         self.met[site] = self.met.get(site, False) or counts
         return site
 
@@ -205,6 +230,9 @@ def trace(model: nn.Module, function: Callable[[Tensor], Tensor], images: Tensor
         for hook in hooks:
             hook.remove()
     found, after = tracing.trace, generator_states(images.device)
+    if before[1:] != after[1:]:
+        with torch.enable_grad(), uncompiled(), tracing.finding_draws():
+            function(images)
     reached = tracing.origins[logits].sites if logits in tracing.origins else tracing.met
     found.sites = [site for site, counts in tracing.met.items() if counts or site in reached]
     found.random = before != after or found.shows(Quiet)

@@ -1,12 +1,14 @@
 """The trace, and the backward passes that it leads to."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from zoo import DEFENCES
+from zoo import DEFENCES, HELD_OUT, UNSEEN
 
 from neurobust import evaluate
 from neurobust.attacks import FGSM, PGD, AnnealedPGD, Target, Threat, Transfer, losses
@@ -43,15 +45,15 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("zoo")
 
 
-@pytest.mark.parametrize("name", DEFENCES)
+@pytest.mark.parametrize("name", DEFENCES | HELD_OUT | UNSEEN)
 def test_every_repair_keeps_the_logits_bit_for_bit(name, cache, digits):
     images, threat = digits.test[:3][0], Threat.parse("linf", 0.1)
-    with lent(DEFENCES[name].small(cache), images, 8) as target:
+    with lent((DEFENCES | HELD_OUT | UNSEEN)[name].small(cache), images, 8) as target:
         with seeded(0, CPU):
             own = target.logits(images)
         for repair in (Repair(), *candidates(target)):
             if repair.keeps_logits(target) and repair.hint is None:
-                guide = Repair(repair.rules, annealed=True).guide(target, images, threat)
+                guide = replace(repair, annealed=True).guide(target, images, threat)
                 guide.annealing.heat = 1
                 assert torch.equal(gradient_of(guide, images)[0], own), repair
 

@@ -2,6 +2,7 @@
 
 import io
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 from neurobust import evaluate
 from neurobust.attacks import Target
 from neurobust.inspection.repairs import Repair
-from neurobust.inspection.rules import Cut, HardStep, Jpeg, Quiet, RankFilter, Staircase, jpeg
+from neurobust.inspection.rules import Cut, HardStep, Jpeg, Opened, Quiet, RankFilter, Staircase, ThroughNumPy, jpeg
 from neurobust.inspection.rules.staircase import staircase
 from tests.inspection.test_repairs import Behind, gradient_of
 from tests.miniature import Linear
@@ -102,10 +103,97 @@ def test_the_audit_gets_further_through_jpeg_than_the_identity_does():
 
 @pytest.mark.parametrize(("library", "draw"), [("random", random.random), ("numpy.random", np.random.rand)])
 def test_a_draw_outside_torch_has_its_place_in_the_trace(library, draw):
-    target = Target.of(Behind(lambda x: x * draw(), Linear(3)), torch.rand(4, 1, 6, 6), 8)
-    assert [(site.rule, site.call, site.file) for site in target.trace.sites] == [(Quiet, library, __file__)]
+    def scaled(x):
+        factor = draw()
+        return x * factor
+
+    (site,) = Target.of(Behind(scaled, Linear(3)), torch.rand(4, 1, 6, 6), 8).trace.sites
+    assert (site.rule, site.call, site.code) == (Quiet, library, "factor = draw()")
 
 
 def test_the_trace_follows_numpy_into_new_tensor():
     model = Behind(lambda x: x.new_tensor(np.sqrt(x.detach().numpy())), Linear(3))
     assert Target.of(model, torch.rand(4, 1, 6, 6), 8).trace.shows(Cut)
+
+
+def low_rank(x):
+    u, s, vh = np.linalg.svd(x)
+    s[..., 2:] = 0
+    return (u * s[..., None, :]) @ vh
+
+
+def low_rank_in_torch(x):
+    u, s, vh = torch.linalg.svd(x)
+    return (u[..., :2] * s[..., None, :2]) @ vh[..., :2, :]
+
+
+def through_views(x):
+    out = x.copy()
+    for image in out:
+        corner = image[:, :3, 1:]
+        corner[:] = np.tanh(3 * corner) - image.mean(1)[:, None, 1:]
+        image[:, 5, 5] = image[:, 0, 2]
+        image *= image
+    return out
+
+
+def through_views_in_torch(x):
+    out = x.clone()
+    out[..., :3, 1:] = torch.tanh(3 * x[..., :3, 1:]) - x.mean(2)[..., None, 1:]
+    out[..., 5, 5] = out[..., 0, 2]
+    return out**2
+
+
+def shuffled(x, library=np):
+    flat = x.swapaxes(2, 3).reshape(len(x), -1)[:, [*range(35, -1, -1)]]
+    return library.stack([library.roll(each, 2) for each in flat.clip(0.2, 0.9)]).reshape(x.shape) ** 2
+
+
+def low_pass(x, library=np):
+    spectrum = library.fft.fft2(x)
+    spectrum[..., 2:5] = 0
+    return library.abs(library.fft.ifft2(spectrum))
+
+
+@pytest.mark.parametrize("back", [torch.from_numpy, torch.tensor])
+@pytest.mark.parametrize(
+    ("step", "twin"),
+    [
+        (low_rank, low_rank_in_torch),
+        (through_views, through_views_in_torch),
+        (shuffled, partial(shuffled, library=torch)),
+        (low_pass, partial(low_pass, library=torch)),
+    ],
+)
+def test_numpy_gets_the_gradient_of_the_same_code_in_torch(step, twin, back, device):
+    net, images = Linear(3).to(device), torch.rand(3, 1, 6, 6, device=device)
+    target = Target.of(Behind(lambda x: back(step(x.detach().cpu().numpy())).to(x), net), images, 8)
+    logits, gradient = gradient_of(Repair((Cut(), ThroughNumPy())).applied(target), images)
+    assert torch.equal(logits, target.logits(images))
+    assert_close(gradient, gradient_of(Target.of(Behind(twin, net), images, 8), images)[1], atol=1e-4, rtol=1e-3)
+
+
+class Misleading(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 3 * x.round() + x.square()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def test_a_custom_function_is_traced_and_opened(device):
+    images = torch.rand(3, 1, 6, 6, device=device)
+    target = Target.of(Behind(Misleading.apply, nn.Flatten()), images, 8)
+    assert [(site.rule, site.call, site.custom) for site in target.trace.sites] == [(HardStep, "round", True)]
+    logits, gradient = Repair((Opened(), HardStep(0))).applied(target).gradient(images, lambda z, index: z.sum(1))
+    assert torch.equal(logits, target.logits(images))
+    assert_close(gradient, 3 + 2 * images)
+
+
+def test_a_soft_sign_has_the_values_of_a_tanh():
+    images = torch.rand(3, 1, 6, 6)
+    target = Target.of(Behind(lambda x: (x - 0.5).sign(), nn.Flatten()), images, 8)
+    logits = gradient_of(Repair((HardStep(1),), soft_forward=True).applied(target), images)[0]
+    assert_close(logits[0], ((images - 0.5) / (2 * (images - 0.5).square().mean().sqrt())).tanh().flatten(1))

@@ -1,6 +1,8 @@
 """One rule for each kind of gradient masking: what to recognise, another backward pass for it, and its words."""
 
+from neurobust.inspection.rules.arrays import ThroughNumPy
 from neurobust.inspection.rules.base import Rule
+from neurobust.inspection.rules.custom import Opened
 from neurobust.inspection.rules.cuts import Cut
 from neurobust.inspection.rules.draws import Quiet
 from neurobust.inspection.rules.finite import Finite
@@ -22,12 +24,14 @@ __all__ = [
     "Iterates",
     "Jpeg",
     "Loop",
+    "Opened",
     "Quiet",
     "RankFilter",
     "Rule",
     "Saturation",
     "Selection",
     "Staircase",
+    "ThroughNumPy",
     "Unrolled",
 ]
 

@@ -15,6 +15,8 @@ class Rule:
         kind: The name of the masking.
         calls: The torch calls that it may act on.
         telling: Those of them that an ordinary classifier has no use for, so that finding one is worth reporting.
+        copies: Whether it differentiates a copy of the very step that it has found, and so is worth a long run even
+            if it loses a short one.
         seen: What such a call does to the gradient. `{call}` is its name.
         advice: What to do about it.
     """
@@ -22,6 +24,7 @@ class Rule:
     kind: ClassVar[str]
     calls: ClassVar[set[str]] = set()
     telling: ClassVar[set[str]] = set()
+    copies: ClassVar[bool] = False
     seen: ClassVar[str]
     advice: ClassVar[str]
 
@@ -45,12 +48,6 @@ class Rule:
     def instead(self, call: Call) -> Tensor | None:
         """The call's result with its gradient attached, for a rule that can do both more cheaply than by a proxy."""
         return None
-
-
-def spread(values: Tensor, dim: int | None = None) -> Tensor:
-    """The root mean square of the values, or of their distance from the mean along an axis."""
-    values = values.detach().nan_to_num(0, 0, 0)
-    return (values if dim is None else values - values.mean(dim, keepdim=True)).square().mean().sqrt().clamp_min(1e-12)
 
 
 def axis_of(call: Call, position: int, default: int | None = -1) -> Any:

@@ -27,6 +27,7 @@ class Jpeg(Rule):
     Each image's quality, the order of the colours and their subsampling are read from what went in and came out.
     """
 
+    copies = True
     softness: float = 0.1
 
     def __str__(self) -> str:

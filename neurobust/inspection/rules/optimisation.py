@@ -6,8 +6,9 @@ from typing import ClassVar
 from torch import Tensor
 
 from neurobust.inspection.calls import Call
+from neurobust.inspection.effects import spread
 from neurobust.inspection.rewiring import Rewiring
-from neurobust.inspection.rules.base import Rule, spread
+from neurobust.inspection.rules.base import Rule
 
 
 @dataclass(frozen=True)

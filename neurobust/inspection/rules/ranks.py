@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from neurobust.inspection.effects import spread
 from neurobust.inspection.rewiring import Rewiring
-from neurobust.inspection.rules.base import Rule, spread
+from neurobust.inspection.rules.base import Rule
 
 _SIDES = (3, 5)
 _FOUND = 0.99  # of the pixels away from the border
@@ -16,6 +17,7 @@ _FOUND = 0.99  # of the pixels away from the border
 class RankFilter(Rule):
     """Where each pixel comes back as one of its neighbours, its gradient is shared among those of nearly that value."""
 
+    copies = True
     softness: float = 0.3
 
     def __str__(self) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from neurobust.inspection.calls import Call
 from neurobust.inspection.rewiring import Rewiring
-from neurobust.inspection.rules.base import Rule, axis_of, spread
+from neurobust.inspection.rules.base import Rule, axis_of
 
 
 @dataclass(frozen=True)
@@ -38,5 +38,5 @@ class Saturation(Rule):
         dim = axis_of(call, 4 if gumbel else 1) if "soft" in call.name else None
         if not self.softness:
             return 0 * x if gumbel or self.recognises(call) else call.run()
-        cooled = x / (self.softness * run.heat * spread(x, dim)).clamp_min(1)
+        cooled = x / (self.softness * run.width(x, dim)).clamp_min(1)
         return cooled.softmax(dim) if gumbel else call.mapped(lambda each: cooled if each is x else each).run()

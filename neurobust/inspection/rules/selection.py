@@ -8,7 +8,7 @@ from torch import Tensor
 
 from neurobust.inspection.calls import Call
 from neurobust.inspection.rewiring import Rewiring
-from neurobust.inspection.rules.base import Rule, axis_of, spread
+from neurobust.inspection.rules.base import Rule, axis_of
 
 _LOOKUPS = {"one_hot", "scatter", "embedding", "getitem", "index_select"}
 
@@ -45,7 +45,7 @@ class Selection(Rule):
             return self._lookup(call, run)
         x, result = call.input, call.run()
         dim = axis_of(call, 2 if call.name in ("topk", "kthvalue") else 1) % x.ndim
-        temperature = self.softness * run.heat * spread(x, dim)
+        temperature = self.softness * run.width(x, dim)
         values: Any
         values, indices = (None, result) if isinstance(result, Tensor) else result
         if call.name == "sort":  # each rank takes from the values near its own, if there are few

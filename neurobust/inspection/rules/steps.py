@@ -8,7 +8,7 @@ from torch import Tensor
 
 from neurobust.inspection.calls import Call
 from neurobust.inspection.rewiring import Rewiring
-from neurobust.inspection.rules.base import Rule, spread
+from neurobust.inspection.rules.base import Rule
 
 _ABOVE, _BELOW = {"gt", "ge", "greater", "greater_equal"}, {"lt", "le", "less", "less_equal"}
 _TO_WHOLE = {"round", "floor", "ceil", "trunc", "fix", "long", "int", "short", "byte", "char"}
@@ -47,7 +47,7 @@ class HardStep(Rule):
         name, x, other = call.name, call.input, call.argument(1, "other")
 
         def step(lead: Tensor) -> Tensor:
-            return (lead / (self.softness * run.heat * spread(lead))).sigmoid()
+            return (lead / (self.softness * run.width(lead))).sigmoid()
 
         if name in _TO_WHOLE or name in ("bool", "bernoulli") or (name in ("to", "type") and self.recognises(call)):
             return x.clone()
@@ -60,7 +60,7 @@ class HardStep(Rule):
         if name in _ABOVE or name in _BELOW:
             return step(x - other if name in _ABOVE else other - x)
         if name in ("sign", "sgn", "heaviside"):
-            return step(x) * (1 if name == "heaviside" else 2)
+            return step(x) if name == "heaviside" else 2 * step(x) - 1
         if name == "threshold":
             return torch.lerp(torch.full_like(x, call.argument(2, "value")), x, step(x - call.argument(1, "threshold")))
         return self._on_masks(call) if name not in ("to", "type") else None
