@@ -48,7 +48,7 @@ _BETWEEN_EPOCHS = 2  # seconds allowed for validating and saving, in both stages
 class Size:
     """What a rehearsal shrinks. The texts are further arguments: of speed.py, of each fit, and of each validation."""
 
-    tests: str = "cuda"
+    tests: str = "tests"
     tasks: Sequence[str] = ("gradient", *_TRAINING, "fit", "attack")
     channels: Sequence[int] = (64, 128)  # the recipe takes the first
     speed: str = "--batch training"
@@ -62,7 +62,7 @@ class Size:
 
 
 TINY = Size(
-    tests="cuda and trace",
+    tests="tests/pcdefense/test_pcnet.py",
     tasks=("gradient", *_TRAINING),
     channels=(2,),
     speed="--batch 2 --patience 0",
@@ -105,7 +105,7 @@ class Session:
 
     def tests(self) -> Plan:
         def run() -> str:
-            words = [sys.executable, "-m", "pytest", "-q", "-k", self.size.tests]
+            words = [sys.executable, "-m", "pytest", "-q", "-k", "cuda", self.size.tests]
             done = subprocess.run(words, cwd=ROOT, stdout=subprocess.PIPE, check=False)
             print(output := done.stdout.decode(errors="replace").strip())
             if done.returncode:

@@ -16,8 +16,10 @@ from torchmetrics import MeanMetric
 
 from neurobust.callbacks.cost import CostMeter, with_sources
 from neurobust.callbacks.divergence import DivergenceCheck
+from neurobust.callbacks.repeatable import RepeatableKernels
 from neurobust.data import ImageData
 from neurobust.errors import InputError
+from neurobust.runtime.devices import worth_a_look
 from neurobust.runtime.products import cpu_multiplies, has_avx512
 from neurobust.runtime.seeds import derive_seed
 from neurobust.runtime.settings import arguments_of, describe, without
@@ -160,7 +162,7 @@ class Method(LightningModule):
         """Reads starting weights from elsewhere, unless the module already has its own."""
 
     def configure_callbacks(self) -> list[Callback]:
-        return [DivergenceCheck(), self._meter] if self.trainer.state.fn == "fit" else []
+        return [RepeatableKernels(), DivergenceCheck(), self._meter] if self.trainer.state.fn == "fit" else []
 
     def validation_step(self, batch: Sequence[Tensor], index: int) -> None:
         with torch.autocast(batch[0].device.type, enabled=False):  # clean and attacked figures need one arithmetic
@@ -183,7 +185,10 @@ class Method(LightningModule):
         """Logs the mean of one value per image: by step in training, else over all batches and ranks."""
         values, shown = values.detach().float(), name.endswith(("/loss", "/accuracy", "/energy"))
         if self.trainer.training:
-            self.log(name, values.mean(), prog_bar=shown)
+            self.log(name, of_step := values.mean())
+            # With `prog_bar`, Lightning would wait for a GPU at every step.
+            if shown and (worth_a_look(self.global_step, self.device) or self.trainer.is_last_batch):
+                self.trainer.progress_bar_metrics[name] = of_step.item()
             return
         if name not in self.means:
             with torch.inference_mode(False):  # the metric outlives this loop

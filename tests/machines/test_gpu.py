@@ -3,14 +3,18 @@
 import pytest
 import torch
 import waits
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.testing import assert_close
 
+from neurobust import Classifier, InputError
+from neurobust.data import MNIST
 from neurobust.inspection.frozen import as_module, frozen_eval
+from neurobust.networks import CNN
 from neurobust.runtime.seeds import seeded
 from pcdefense import PCnet, SparseCoder
 
-MOST_WAITS = {"PCnet pass": 1, "AKOrN pass": 0, "training step": 5, "PCnet training step": 4}
+MOST_WAITS = {"PCnet pass": 1, "AKOrN pass": 0, "training step": 2.4, "PCnet training step": 3.2}
 
 
 @pytest.mark.parametrize("kind", waits.KINDS)
@@ -77,3 +81,39 @@ def test_an_rnn_has_a_gradient_in_eval_mode(as_function, cuda, monkeypatch):
     with frozen_eval(as_module((lambda x: rnn(x)) if as_function else rnn), rows) as (model, _):
         assert torch.autograd.grad(model(rows)[0].sum(), rows)[0].any()
         assert torch.backends.cudnn.enabled
+
+
+def small_cnn():
+    return Classifier(CNN(channels=(2,), hidden=(4,)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "saves_each_step", "cause"),
+    [({}, False, "the loss"), ({"max_steps": 4}, False, "the loss"), ({}, True, "network")],
+)
+def test_a_late_look_at_the_loss_never_saves_a_ruined_model(
+    settings, saves_each_step, cause, cuda, trainer, data_root, tmp_path
+):
+    def ruin(runner, module, *_):
+        if runner.global_step == 2:
+            next(module.parameters()).data.fill_(torch.nan)
+
+    saving = ModelCheckpoint(tmp_path, every_n_train_steps=int(saves_each_step), save_on_train_epoch_end=True)
+    callbacks = [LambdaCallback(on_train_batch_start=ruin), saving]
+    runner = trainer(accelerator="cuda", devices=1, callbacks=callbacks, enable_checkpointing=True, **settings)
+    with pytest.raises(InputError, match=f"{cause}.* is not finite at step 3"):
+        runner.fit(small_cnn(), MNIST(data_root, batch_size=2, held_out=0))
+    assert runner.global_step <= 8
+    assert [torch.load(path, "cpu")["global_step"] for path in tmp_path.glob("*.ckpt")] == [2] * saves_each_step
+    assert not torch.backends.cudnn.deterministic
+
+
+@pytest.mark.parametrize("benchmark", [False, True])
+def test_a_fit_holds_cudnn_to_repeatable_kernels_unless_it_is_to_time_them(benchmark, trainer, data_root, monkeypatch):
+    cudnn, seen = torch.backends.cudnn, []
+    monkeypatch.setattr(cudnn, "benchmark", False)
+    watch = LambdaCallback(on_after_backward=lambda *_: seen.append(cudnn.deterministic))
+    runner = trainer(max_steps=1, benchmark=benchmark, callbacks=[watch])
+    runner.fit(small_cnn(), MNIST(data_root, held_out=0))
+    assert seen == [not benchmark] and not cudnn.deterministic
+    assert runner.progress_bar_metrics["train/loss"] == runner.callback_metrics["train/loss"]
