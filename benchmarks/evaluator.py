@@ -2,18 +2,22 @@
 
 python benchmarks/evaluator.py --data DIR --models DIR [PART[:MODEL] ...]
 
-Each part writes its rows to results/audit/PART.json. Times that are compared come from one process, in turn.
+Each part writes its rows to results/audit/PART.json. Times that are compared come from one process, in turn. The part
+`minimal` needs foolbox.
 """
 
 import argparse
+import itertools
 import json
 import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pyautoattack
 import torch
 import zoo
@@ -21,7 +25,9 @@ from torch import Tensor, nn
 from twins import PlainAKOrN
 
 import neurobust
+from neurobust.attacks import Target, Threat
 from neurobust.data import CIFAR10, MNIST
+from neurobust.inspection.frozen import Function
 from neurobust.storage.state_dicts import StateDict
 from opl import AKOrN
 
@@ -30,7 +36,9 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[str, Callable[[], Row]]]
 RECORDS = Path(__file__).parents[1] / "results" / "audit"
 IN_L2 = {"cnn-a-mnist": 1.5, "cnn-a-cifar10": 0.5}
-PUBLISHED_IMAGES = {"binary-mnist": 100, "soap-cifar10": 40, "abs-mnist": 20}
+IN_L1 = {"trades-mnist": 10.0, "adversarial-resnet-cifar10": 12.0}
+PEERS = {"linf": ["LInfFMNAttack"], "l2": ["L2FMNAttack", "DDNAttack"], "l1": ["L1FMNAttack"]}
+PUBLISHED_IMAGES = {"binary-mnist": 100, "soap-cifar10": 40, "abs-mnist": 50}
 
 
 def timed(run: Callable[[], _T]) -> tuple[_T, float]:
@@ -59,6 +67,7 @@ class Bench:
             "clean": report.clean_accuracy,
             "audit": report.record["accuracy"]["expected"]["robust"],
             "seconds": seconds,
+            "passes": report.typed.cost.forward + report.typed.cost.backward,
             "threads": torch.get_num_threads(),
             "findings": [finding.kind for finding in report.findings],
         }
@@ -67,21 +76,61 @@ class Bench:
         model = case.build(self.models).to(self.device)
         return model, self._audit(model, *self._test(case.data, which), norm=case.norm, eps=case.eps, **settings)
 
+    def _beside_autoattack(self, case: zoo.Case, count: int) -> Row:
+        (model, row), (images, labels) = self._case(case, slice(count)), self._test(case.data, slice(count))
+        theirs = pyautoattack.AutoAttack(model, norm=case.norm.capitalize(), eps=case.eps, seed=0, device=self.device)
+        (_, predicted), seconds = timed(lambda: theirs.run_standard_evaluation(images, labels))
+        return row | {"autoattack": (predicted == labels).double().mean().item(), "autoattack_seconds": seconds}
+
     def honest(self) -> Rows:
         """Beside stock standard AutoAttack, on 200 images."""
-
-        def measure(case: zoo.Case) -> Row:
-            (model, row), (images, labels) = self._case(case, slice(200)), self._test(case.data, slice(200))
-            theirs = pyautoattack.AutoAttack(
-                model, norm=case.norm.capitalize(), eps=case.eps, seed=0, device=self.device
-            )
-            (_, predicted), seconds = timed(lambda: theirs.run_standard_evaluation(images, labels))
-            return row | {"autoattack": (predicted == labels).double().mean().item(), "autoattack_seconds": seconds}
-
         cases = {name: case for name, case in zoo.HONEST.items() if name != "resnet20-cifar10"}  # it is undefended
         cases |= {f"{name}, L2": replace(cases[name], norm="l2", eps=eps) for name, eps in IN_L2.items()}
         for name, case in cases.items():
-            yield name, lambda case=case: measure(case)
+            yield name, lambda case=case: self._beside_autoattack(case, 200)
+
+    def l1(self) -> Rows:
+        """Beside AutoAttack's standard suite for L1, on 50 images."""
+        for name, eps in IN_L1.items():
+            yield name, partial(self._beside_autoattack, replace(zoo.HONEST[name], norm="l1", eps=eps), 50)
+
+    def minimal(self) -> Rows:
+        """Beside foolbox's attacks at their defaults, on 200 images. An image that is wrong already counts as 0."""
+        import foolbox
+
+        def measure(case: zoo.Case, norm: str) -> Row:
+            model, (images, labels) = case.build(self.models).to(self.device), self._test(case.data, slice(200))
+            report, seconds = timed(lambda: neurobust.evaluate(model, images, labels, "minimal", norm, progress=False))
+            cost, size = report.typed.cost, Threat.parse(norm, None).norm.size
+            found = {"minimal": (report.median_least_change, cost.forward + cost.backward, seconds)}
+            for name in PEERS[norm]:
+                counted = Target.of(model.requires_grad_(False), images, len(images))
+                counted.passes.clear()
+                peer = foolbox.PyTorchModel(Function(counted).eval(), (0, 1), self.device)
+                (points, _, fooled), seconds = timed(
+                    partial(getattr(foolbox.attacks, name)(), peer, images, labels, epsilons=None)
+                )
+                sizes = size(points - images).where(fooled, torch.inf) * (model(images).argmax(1) == labels)
+                found[name] = float(np.median(sizes.nan_to_num(0, torch.inf).cpu())), counted.passes.total(), seconds
+            return {
+                name: {
+                    "median": median if median < torch.inf else None,
+                    "passes": passes / len(images),
+                    "seconds": seconds,
+                }
+                for name, (median, passes, seconds) in found.items()
+            }
+
+        for name, norm in itertools.product(IN_L1, PEERS):
+            yield f"{name}, {norm.capitalize()}", partial(measure, zoo.HONEST[name], norm)
+
+    def least(self) -> Rows:
+        """Test image 8 on Wong and Kolter's net, whose least change in Linf a MIP solver puts at 0.0940014."""
+        model = zoo.HONEST["wong-kolter-mnist"].build(self.models).to(self.device)
+        yield (
+            "wong-kolter-mnist",
+            lambda: {"distance": neurobust.evaluate(model, *self._test("mnist", [8]), "minimal").median_least_change},
+        )
 
     def exact(self) -> Rows:
         """Wong and Kolter's net on all test images, where a MIP solver leaves exactly 95.62%."""

@@ -21,5 +21,5 @@ class Case:
 
     build: Callable[[Path], nn.Module]
     data: Literal["mnist", "cifar10"]
-    norm: Literal["linf", "l2"]
+    norm: Literal["linf", "l2", "l1"]
     eps: float

@@ -17,6 +17,7 @@ from neurobust.threats import Norm, Threat, per_image
 
 _JUDGING_DRAWS = 16
 _BISECTIONS = 8
+_EXACT_STEPS = 15  # a long run ends with at least so many that are not annealed
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,10 @@ class _Search:
         """In one step, a budget changes by at most a share that falls from `first` to `last`."""
         (x, budgets), threat, random = start, self.threat, self.judge.random
         guide = repair.guide(self.judge, self.images, replace(threat, eps=float(budgets.median())))
-        velocity = torch.zeros_like(x)
+        velocity, annealed = torch.zeros_like(x), max(steps - _EXACT_STEPS, min(steps, 8))
+        stride = 0.5 if 8 < steps < 2 * _EXACT_STEPS else 1.0  # such a run has the steps to refine, but not to explore
         for step in range(steps + 1):
-            anneal(guide, step, steps)
+            anneal(guide, step, annealed)
             point, left = threat.rounded(x, self.images, budgets), 1 - step / steps
             if step < steps:
                 logits, gradient = guide.gradient(point, loss, 2)
@@ -117,8 +119,8 @@ class _Search:
                 )
                 budgets = (budgets * factors ** (0.5 if random else 1)).clamp_max(self._most)
             if step < steps:
-                direction = threat.norm.step(heading(velocity, gradient, x, 0.8 if random else 0.4), per_image(budgets))
-                x = threat.project(x + (left**1.5 + 0.01) * direction, self.images, budgets)
+                direction = threat.norm.step(heading(velocity, gradient, x, 0.8 if random else 0.1), per_image(budgets))
+                x = threat.project(x + (stride * left**1.5 + 0.01) * direction, self.images, budgets)
         return _Place(x, budgets)
 
     def along(self, points: Tensor, tries: int) -> None:
