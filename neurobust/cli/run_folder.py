@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_only
 
-from neurobust.callbacks import BothAccuracies, Robustness
+from neurobust.callbacks import Robustness
 from neurobust.callbacks.best import BestCheckpoint
 from neurobust.callbacks.last_step import ValidateLastStep
 from neurobust.data import ImageData
@@ -80,7 +80,6 @@ def callbacks_for(built: Namespace, data: ImageData, fitting: bool, folder: Path
         raise InputError(f"{monitor} needs the kNN probe, which knn.images 0 turns off.")
     if fitting and validating:
         callbacks.append(ValidateLastStep())
-        callbacks += [BothAccuracies()] if getattr(model, "latest", None) is not None else []
     if built.trainer.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(_Bar())
     if fitting and built.trainer.enable_checkpointing is not False:

@@ -51,7 +51,7 @@ class Split(Dataset[tuple[Tensor, Tensor]]):
         return as_float(self.images[index]), self.labels[index]
 
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
-        return self[torch.tensor(indices)]
+        return self[torch.tensor(indices).to(self.labels.device, non_blocking=True)]  # or the host waits for a GPU
 
     @property
     def streams(self) -> bool:

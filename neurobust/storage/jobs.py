@@ -43,3 +43,5 @@ class SavedJobs:
     def delete(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         self._lock.release(force=True)
+        with suppress(OSError):  # Windows keeps the folder for as long as its lock is held
+            self.folder.rmdir()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from neurobust.attacks.adversary import Adversary
 from neurobust.data import ImageData
 from neurobust.errors import InputError
+from neurobust.runtime.seeds import seeded
 from neurobust.runtime.settings import extending, require
 from neurobust.storage import checkpoints
 from neurobust.storage.state_dicts import StateDict
@@ -120,6 +121,13 @@ class Classifier(GradientMethod):
         if self.adversary is not None:
             images = self.adversary(self.learner, images, labels)
         return self.score("train", self(images) if self.latest is None else self.latest(images), labels)
+
+    def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """In a fit with an EMA, logs the accuracy of the weights that `val/accuracy` is not about."""
+        if self.latest is not None and self.trainer.state.fn == "fit":
+            name, other = ("latest", self.latest) if self.use_ema else ("ema", self.network)
+            with seeded(batch_idx, batch[0].device):  # so that training draws what it would without this
+                self.log_mean(f"val/{name}_accuracy", other(batch[0]).argmax(1) == batch[1])
 
     def trained_weights(self) -> Iterable[Tensor]:
         return (self if self.latest is None else self.latest).parameters()

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from neurobust import Classifier, InputError, evaluate
-from neurobust.callbacks import BothAccuracies, Robustness
+from neurobust.callbacks import Robustness
 from neurobust.callbacks.batches import ImageCallback
 from neurobust.data import CIFAR10C, Npz
 from neurobust.networks import FCnet
@@ -84,7 +84,7 @@ def test_validate_returns_robust_accuracy_and_a_normalising_loader_gives_the_res
 
 def test_with_an_ema_both_accuracies_are_logged(trainer):
     model = Classifier(FCnet((3, 32, 32), 10, hidden=[]), ema_decay=0.99, learning_rate=0.1)
-    runner, data = trainer(max_epochs=4, callbacks=[BothAccuracies()]), loader(10)
+    runner, data = trainer(max_epochs=4), loader(10)
     runner.fit(model, data, data)
     images, labels = data.dataset.tensors
     for name, network in (("val/accuracy", model.network), ("val/latest_accuracy", model.latest)):

@@ -65,7 +65,7 @@ def test_a_full_disk_ends_a_fit_in_one_message_and_keeps_the_checkpoints(data_ro
         [sys.executable, "-m", "neurobust", *words], cwd=tmp_path, capture_output=True, text=True, timeout=240
     )
     assert (done.returncode, done.stderr.count("neurobust: error:")) == (2, 1) and "Traceback" not in done.stderr
-    assert [torch.load(path)["epoch"] for path in tmp_path.glob("runs/*/*.ckpt*")] == [0, 0]
+    assert [torch.load(path, map_location="cpu")["epoch"] for path in tmp_path.glob("runs/*/*.ckpt*")] == [0, 0]
 
 
 def test_a_failed_write_names_its_file_and_leaves_the_earlier_one_alone(tmp_path):

@@ -17,7 +17,7 @@ from tests.paths import ROOT
 
 PAGE = (ROOT / "docs" / "data.md").read_text(encoding="utf-8")
 FILES = re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", PAGE, re.DOTALL)
-ATTACK_WEIGHTS, FIT, VALIDATE, OWN_ATTACK = re.findall("^neurobust (.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
+ATTACK_WEIGHTS, FIT, VALIDATE, OWN_ATTACK, *_ = re.findall("^neurobust (.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)

@@ -125,7 +125,7 @@ def test_each_stack_pretrains_fine_tunes_and_validates(name, fit, cli):
     assert len(EventAccumulator(str(pretrained.parent)).Reload().Scalars("val/knn_accuracy")) == 1
 
     run = fit(*stacked(second)[1:], *short, "--model.pretrained", pretrained, "--model.learning_rate", 0)
-    model, stored = neurobust.load(run / "last.ckpt"), torch.load(pretrained)["state_dict"]
+    model, stored = neurobust.load(run / "last.ckpt"), torch.load(pretrained, map_location="cpu")["state_dict"]
     encoder = {"simsiam": "simsiam.encoder", "byol": "byol.encoder"}.get(name, "xphinet.slow_encoder")
     for key, weight in list(model.network.named_parameters())[:-2]:
         assert torch.equal(weight, stored[f"{encoder}.backbone.{key}"])

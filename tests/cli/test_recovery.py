@@ -41,7 +41,7 @@ def test_a_kill_while_saving_leaves_the_previous_checkpoint(fit, tmp_path, monke
     with pytest.raises(Killed):
         fit("baseline/fc-mnist", "--trainer.max_epochs", 2, "--data.held_out", 0)
     (last,) = tmp_path.glob("runs/*/last.ckpt")
-    assert torch.load(last)["epoch"] == 0
+    assert torch.load(last, map_location="cpu")["epoch"] == 0
 
 
 class SaveAtStart(Callback):
@@ -86,7 +86,7 @@ def test_a_diverging_run_stops_at_once_and_keeps_the_last_good_epoch(step, facto
     runner = trainer(max_epochs=3, callbacks=[Ruin(), ModelCheckpoint(tmp_path, "last")], enable_checkpointing=True)
     with pytest.raises(InputError, match=cause):
         runner.fit(Classifier(CNN()), MNIST(data_root, batch_size=8))
-    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 4
+    assert torch.load(tmp_path / "last.ckpt", map_location="cpu")["global_step"] == 4
 
 
 class Touch:

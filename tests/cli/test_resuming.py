@@ -38,7 +38,7 @@ def test_a_resumed_run_has_the_same_settings_and_goes_on_tracking(fit, cli):
 
 def test_the_best_checkpoint_is_that_of_the_whole_run_unless_its_score_means_something_else(fit, cli):
     def best_epoch(run):
-        return torch.load(run / "best.ckpt")["epoch"]
+        return torch.load(run / "best.ckpt", map_location="cpu")["epoch"]
 
     first = fit("baseline/fc-mnist", *TRACKING, "--model.learning_rate", 0)  # so that no later epoch is better
     second = cli(*resume(first, "--robustness.every_n_epochs", 2))
@@ -55,7 +55,7 @@ def test_a_better_epoch_replaces_the_earlier_best_in_the_new_folder_only(cli):
     data = ["--data", "Npz", "--data.root", MNIST_SAMPLE, "--data.train_images", 500, "--model.optimizer", "adam"]
     first = cli("fit", "-c", "baseline/fc-mnist", *data, "--trainer.max_epochs", 1, "--monitor", "val/loss")
     second = cli(*resume(first))
-    assert [torch.load(run / "best.ckpt")["epoch"] for run in (first, second)] == [0, 2]
+    assert [torch.load(run / "best.ckpt", map_location="cpu")["epoch"] for run in (first, second)] == [0, 2]
 
 
 def test_attacks_that_can_no_longer_be_built_can_be_replaced(fit, cli):
@@ -82,7 +82,7 @@ def test_attacks_that_can_no_longer_be_built_can_be_replaced(fit, cli):
 def test_stored_tracking_imports_nothing_that_it_names(change, fit, cli):
     Path("planted.py").touch()
     Path("planted").write_text("class_path: planted.Data")
-    saved = torch.load(fit("baseline/fc-mnist") / "last.ckpt")
+    saved = torch.load(fit("baseline/fc-mnist") / "last.ckpt", map_location="cpu")
     saved["neurobust"]["run"]["tracking"]["robustness"]["init_args"] |= change
     torch.save(saved, "last.ckpt")
     assert "last.ckpt" in cli.fails(*resume(Path()))

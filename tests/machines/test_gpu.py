@@ -14,7 +14,7 @@ from neurobust.networks import CNN
 from neurobust.runtime.seeds import seeded
 from pcdefense import PCnet, SparseCoder
 
-MOST_WAITS = {"PCnet pass": 1, "AKOrN pass": 0, "training step": 2.4, "PCnet training step": 3.2}
+MOST_WAITS = {"PCnet pass": 1, "AKOrN pass": 0, "training step": 0.4, "PCnet training step": 1.2}
 
 
 @pytest.mark.parametrize("kind", waits.KINDS)
