@@ -10,6 +10,8 @@ from neurobust.attacks.base import Attack, Found
 from neurobust.attacks.minimal import LeastChange
 from neurobust.data.store import Images
 from neurobust.evaluation.audit import Audit
+from neurobust.evaluation.judging import surely_broken
+from neurobust.evaluation.per_image import distances_of
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.inspection.context import Context
 from neurobust.threats import Norm, per_image
@@ -32,6 +34,11 @@ class Minimal(Audit):
 
     def _race_at_the_right_size(self) -> None:
         """Which repair wins depends on the budget, and the changes may turn out far from the one that was given."""
+        if not (threat := self.state.context.threat).eps:  # no race can be run there
+            usual = Minimal(self.state.restarted(threat.norm.usual_eps), self.probe, self.effort)
+            usual._race_at_the_right_size()
+            self.laps, self._anneals = usual.laps, usual._anneals
+            return
         self._race()
         if not self.laps:
             return
@@ -59,9 +66,23 @@ def cut_to_the_budget(state: WorstCase) -> None:
     state.outcomes[-1] = replace(outcome, row=row)
 
 
+def take_closer(state: WorstCase) -> None:
+    """Once the state is scored, gives the least changes its draws, and any closer success of another attack."""
+    if (nearest := nearest_of(state)) is None:
+        return
+    nearest.draws = state.draws
+    if not state.context.target.habits.batch_dependent:  # where a success holds only in its own company
+        closer = distances_of(state) < sizes_of(nearest, distances_of(nearest))
+        nearest.adopt(state, torch.where(closer & surely_broken(state.margins))[0])
+
+
 def sizes_of(nearest: WorstCase, distances: Tensor) -> Tensor:
     """The distances of its candidates, with infinity for each that does not fool the model."""
     target, withstood = nearest.context.target, (nearest.margins < 0).all(1)
+    unsearched = torch.ones_like(withstood)
+    for stage in (each.stage for each in nearest.outcomes):
+        unsearched[slice(None) if stage.indices is None else stage.indices] = False
+    withstood |= unsearched & (nearest.margins.mean(1) < 0)
     # Such a model was fooled in the search, on draws or in a company other than those that have judged since.
     return distances.masked_fill(
         withstood & (distances == 0) if target.random or target.habits.batch_dependent else withstood, math.inf

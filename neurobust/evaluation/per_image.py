@@ -9,23 +9,31 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor
 
+from neurobust.data.store import pieces
 from neurobust.evaluation.worst_case import WorstCase
+from neurobust.inspection.context import Context
 from neurobust.report import record
 from neurobust.report.charts import as_png
 
 _GALLERY_SIZE = 10
 
 
-def measured(state: WorstCase) -> tuple[str, Tensor]:
-    """A digest of the clean images and their labels, and the size of each image's change."""
-    context, distances = state.context, []
+def digest_of(context: Context) -> str:
+    """Of the clean images and their labels."""
     digest = hashlib.sha256(str([tuple(context.images.shape), context.labels.tolist()]).encode())
+    for piece in pieces(context.images):
+        digest.update(piece.contiguous().numpy().data)
+    return digest.hexdigest()[:20]
+
+
+def distances_of(state: WorstCase) -> Tensor:
+    """The size of each image's change."""
+    context, distances = state.context, []
     for batch in context.batches(torch.arange(len(context.labels))):
         clean = context.images[batch]
-        digest.update(clean.contiguous().numpy().data)
         # As numbers, since small tensors that are kept between large ones that are freed fragment the heap.
         distances += context.threat.norm.size((state.images[batch] - clean).to(context.work.device)).flatten().tolist()
-    return digest.hexdigest()[:20], torch.tensor(distances)
+    return torch.tensor(distances)
 
 
 def _finite(values: Tensor) -> list[float | None]:

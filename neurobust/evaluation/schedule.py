@@ -14,7 +14,7 @@ from neurobust.attacks.race import Lap
 from neurobust.evaluation import judging, sweeps
 from neurobust.evaluation.findings import findings_for
 from neurobust.evaluation.forecast import Forecast, Speed, forecast, measure_speed, scoring_passes
-from neurobust.evaluation.least_change import cut_to_the_budget
+from neurobust.evaluation.least_change import cut_to_the_budget, take_closer
 from neurobust.evaluation.probe import Probe, run_probe
 from neurobust.evaluation.suites import Suite
 from neurobust.evaluation.worst_case import Stage, WorstCase
@@ -104,6 +104,7 @@ class Schedule:
             state.absorb(opened)
             state.outcomes[:0] = opened.outcomes
         self._score(state)
+        take_closer(state)
         findings = None
         if finished and clock.stopped != "interrupted":
             with clock.watching(self._reserve(state, scoring=False)):

@@ -109,7 +109,7 @@ def report_of(
     # Rounded, as the last bits vary between machines.
     behaviour = context.work.once("behaviour", lambda: identity.digest(identity.behaviour(context)[0].bfloat16()))
     targets, shown = context.targets, nearest_of(state) or state  # least changes are shown whole, whatever the budget
-    images, distances = per_image.measured(shown)
+    images, distances = per_image.digest_of(context), per_image.distances_of(shown)
     least = None if shown is state else sizes_of(shown, distances)
     columns = per_image.columns(shown, *subject.origins_of(len(distances)), distances if least is None else least)
     columns.correct, columns.target = state.correct.tolist(), None if targets is None else targets.tolist()

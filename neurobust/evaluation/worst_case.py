@@ -260,9 +260,17 @@ class WorstCase:
     def absorb(self, other: "WorstCase") -> None:
         """Takes over the candidates of a state whose budget is no larger, where they do more harm."""
         for batch in self.context.batches(torch.arange(len(self.images))):
-            classes = other._scores.classes[batch] if other._scores.known[batch].all() else None
-            found = _Candidates(batch, other.images[batch], other.margins[batch], other._is_clean[batch], classes)
-            self._keep_worse(found, [other.found_by[index] for index in batch.tolist()])
+            self._keep_worse(*other._worst_of(batch))
+
+    def adopt(self, other: "WorstCase", indices: Tensor) -> None:
+        """Takes over another state's candidates for these images, whatever harm they do."""
+        for batch in self.context.batches(indices):
+            self._keep(*other._worst_of(batch), torch.ones_like(batch, dtype=torch.bool))
+
+    def _worst_of(self, batch: Tensor) -> tuple[_Candidates, list[str | None]]:
+        classes = self._scores.classes[batch] if self._scores.known[batch].all() else None
+        found = _Candidates(batch, self.images[batch], self.margins[batch], self._is_clean[batch], classes)
+        return found, [self.found_by[index] for index in batch.tolist()]
 
     def _context(self, stage: Stage | None = None) -> Context:
         aims = self.rivals if stage is None or stage.aims is None else self.rivals.where(stage.aims, -1)
@@ -300,7 +308,7 @@ class WorstCase:
 
     def _keep_worse(self, found: _Candidates, names: list[str | None], tie_bias: Tensor | float = 0.0) -> None:
         """Compares the harm, and then the mean margin. A company is kept or replaced whole."""
-        batch, images, margins, clean, classes = found
+        batch, margins = found.batch, found.margins
         gain = (
             self._harm(margins, batch) - self._harm(self.margins[batch], batch) + tie_bias * self.context.target.random
         )
@@ -310,6 +318,10 @@ class WorstCase:
         worse = (gain > 0) | ((gain == 0) & (further > 0))
         if self.context.threat.quantize:  # a clean image that no file could hold gives way to any candidate
             worse |= self._is_clean[batch] & ~in_8_bits(self.context.images[batch])
+        self._keep(found, names, worse)
+
+    def _keep(self, found: _Candidates, names: list[str | None], worse: Tensor) -> None:
+        batch, images, margins, clean, classes = found
         kept, changed = batch[worse], worse & (images != self.images[batch]).flatten(1).any(1)
         for row in torch.where(changed)[0].tolist():
             self.found_by[int(batch[row])] = None if clean[row] else names[row]

@@ -220,3 +220,10 @@ def test_the_command_takes_each_threat(cli, data_root):
     report = Report.load(cli(*words, *threat, "--robustness.attacks", "minimal", "--robustness.effort", 0.1))
     assert str(report.typed.threat) == "L1 10, targeted, 8-bit images"
     assert report.per_image["adversarial_prediction"] == [3] * 6
+
+
+def test_least_changes_get_a_repair_also_at_a_budget_of_0():
+    images, labels = (net := Linear(3)).problem(8)
+    model = Behind(lambda x: x.detach(), net)
+    usual, none = (evaluate(model, images, labels, "minimal", eps=eps).per_image["distance"] for eps in (None, 0))
+    assert none == pytest.approx(usual, rel=0.02)
