@@ -107,6 +107,8 @@ def _bypassed(state: WorstCase, lap: Lap | None, own: Lap | None) -> str:
     strongest = max(state.outcomes, key=lambda outcome: float(outcome.gains.sum()))
     clean = statistics.expected(state.clean_predictions, state.context.labels).mean()
     total = f"In all, the audit took accuracy from {clean:.1%} to {state.correct.mean():.1%}."
+    if (targets := state.context.targets) is not None:
+        total = f"In all, the audit took {statistics.expected(state.predictions, targets).mean():.1%} to their targets."
     total += f' Its stage "{strongest.stage.name}" did most of that.'
     if lap is None or own is None:
         return f"No repair clearly beat the model's own gradient. {total}"

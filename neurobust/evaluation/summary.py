@@ -114,6 +114,7 @@ def report_of(
     columns = per_image.columns(shown, *subject.origins_of(len(distances)), distances if least is None else least)
     columns.correct, columns.target = state.correct.tolist(), None if targets is None else targets.tolist()
     hits = None if targets is None else statistics.expected(state.predictions, targets)
+    columns.reached = None if hits is None else hits.tolist()
     typed = record.Evaluation(
         name=_portable(str(subject.name or _name_of(model))),
         group=identity.digest(family, _name_of(model), settings, images, context.pool, columns.target),

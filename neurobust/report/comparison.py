@@ -102,9 +102,12 @@ class Comparison(Page):
         for row, whole, entry in zip(rows, ranking.rows, ranking.entries, strict=True):
             row["model"] = Markup("{}.&nbsp;{}").format(whole["rank"], self._link(entry.shown.first, row["model"]))
         columns = (("robust", "robust %"), ("clean", "clean %"))
-        series = [(name, [row[key] for row in rows]) for name, key in columns if key in rows[0]]
+        if targeted := bool(ranking.entries[0].shown.success):
+            rows = [{key: row[key] for key in ("model", "target success %")} | row for row in rows]
+        drawn = (("target success", "target success %"),) if targeted else columns
+        series = [(name, [row[key] for row in rows]) for name, key in drawn if key in rows[0]]
         names = [f"{each.model.title}{' (unfinished)' * bool(each.shown.first.stopped)}" for each in ranking.entries]
-        label = f"accuracy at {ranking.threat}" if ranking.threat else "accuracy"
+        label = f"{'target success' if targeted else 'accuracy'} at {ranking.threat}" if ranking.threat else "accuracy"
         charts = [Intervals(label, names, series, f"ranking-{number}")] if ranking.threat or len(rows) > 1 else []
         return Section(ranking.title, table=rows, terms=terms.of_ranking(ranking.threat, rows[0]), charts=charts)
 

@@ -49,9 +49,13 @@ def _swept(runs: Sequence[Evaluation], name: str) -> _Line:
     return [(each[0].at, Estimate.of(fmean(p.accuracy.value for p in each), runs[0].data.images)) for each in levels]
 
 
-def _chart(name: str, label: str, lines: Sequence[tuple[str, _Line]], ticks: Ticks, stairs: bool = False) -> Chart:
+def _chart(
+    name: str, label: str, lines: Sequence[tuple[str, _Line]], ticks: Ticks, stairs: Budget | None = None
+) -> Chart:
+    """`stairs` is the threat of the least changes that the lines are made from, if they are."""
+    shown = "Target not reached" if stairs and stairs.targeted else "Accuracy"
     series = [(title, [(at, each.value, each.low, each.high) for at, each in line]) for title, line in lines]
-    return Chart("Accuracy", label, series, name=name, ticks=ticks, stairs=stairs)
+    return Chart(shown, label, series, name=name, ticks=ticks, stairs=bool(stairs))
 
 
 def _budget_axis(threat: Budget) -> tuple[str, Ticks]:
@@ -69,7 +73,7 @@ def of(run: Evaluation) -> Section | None:
     }
     charts, rows, note = [], [], "Each band is the 95% interval."
     if line := _stairs([run]):
-        charts.append(_chart("least-change", budget, [("", line)], ticks, stairs=True))
+        charts.append(_chart("least-change", budget, [("", line)], ticks, stairs=run.threat))
         note += " The stairs give, at every budget, the share of images whose least change found is larger."
     for sweep, (name, label, ticks) in axes.items():
         if line := _swept([run], sweep):
@@ -95,6 +99,6 @@ def compared(models: Sequence[Contestant]) -> Iterator[Section]:
         (_, first), *_ = found.values()
         ticks: Ticks = "plain" if kind == "noise" else _budget_axis(first.first.threat)[1]
         named = [(title, line) for title, (line, _) in found.items()]
-        chart = _chart(f"{kind}-{number}", label, named, ticks, stairs=kind == "least-change")
-        title = "Accuracy under Gaussian noise" if kind == "noise" else "Accuracy against budget"
+        chart = _chart(f"{kind}-{number}", label, named, ticks, first.first.threat if kind == "least-change" else None)
+        title = "Accuracy under Gaussian noise" if kind == "noise" else f"{chart.title} against budget"
         yield Section(title, f"{data}. Each band is the 95% interval.", charts=[chart])

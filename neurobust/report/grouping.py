@@ -33,9 +33,19 @@ class Experiment:
         return self.score(lambda run: run.headline.robust.value if run.headline.robust and run.attacked else None)
 
     @property
+    def success(self) -> Score | None:
+        """That of targeted attacks, if they ran."""
+        return self.robust and self.score(lambda run: run.target_success.value if run.target_success else None)
+
+    @property
+    def figure(self) -> Score:
+        """The one that ranks it: target success, else robust accuracy, or with no attack clean accuracy."""
+        return next(each for each in (self.success, self.robust, self.clean) if each)
+
+    @property
     def percent(self) -> float:
-        """The figure that ranks it: robust accuracy, or with no attack clean accuracy."""
-        return round(next(each.mean for each in (self.robust, self.clean) if each), 9)
+        """That figure, turned so that more is better for the model."""
+        return round(100 - self.figure.mean if self.success else self.figure.mean, 9)
 
     @property
     def attacks(self) -> str:
@@ -54,10 +64,11 @@ class Experiment:
         return "not checked" if not self.first.checked else "not all checked" if self.first.stopped else 0
 
     @property
-    def correct(self) -> list[float] | None:
-        """Each image's share of right draws over the runs, if they all hold that, and name the same images."""
+    def withstood(self) -> list[float] | None:
+        """Each image's share of draws that are right, or not its target, if all runs hold that for the same images."""
         digest = self.first.images_digest
-        columns = [run.per_image.correct for run in self.runs if run.per_image and run.images_digest == digest]
+        held = [run.per_image for run in self.runs if run.per_image and run.images_digest == digest]
+        columns = [np.subtract(1, rows.reached) if self.success and rows.reached else rows.correct for rows in held]
         return np.mean(columns, 0).tolist() if digest and len(columns) == len(self.runs) else None
 
     @property
@@ -123,7 +134,9 @@ def _experiments(records: Sequence[Evaluation]) -> list[Experiment]:
         points = [(name, point.at) for name, curve in run.curves.items() for point in curve]
         settings = [run.group, run.neurobust_version, run.unlabelled, run.model.weights_in_use, run.threat, run.data]
         key = repr([settings, corruptions, points, run.stopped, run.attacked])
-        outcome = repr([run.model.weights, run.model.behaviour, run.seed, figures_of(run), run.warnings])
+        outcome = repr(
+            [run.model.weights, run.model.behaviour, run.seed, figures_of(run), run.target_success, run.warnings]
+        )
         alike.setdefault(key, {}).setdefault(outcome, run)
     groups: list[list[Evaluation]] = []
     for runs in alike.values():

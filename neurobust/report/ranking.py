@@ -20,7 +20,7 @@ class Entry:
 
     @cached_property
     def shown(self) -> Experiment:
-        """The one with the lowest robust accuracy, since each is an upper bound. With no attack, the largest."""
+        """The one that is worst for the model, since each is only a bound. With no attack, the largest."""
 
         def order(each: Experiment) -> tuple[float, int, bool, bool]:
             run = each.first
@@ -30,8 +30,7 @@ class Entry:
 
     @property
     def figure(self) -> str:
-        score = self.shown.robust or self.shown.clean
-        return f"{score.mean:.1f}% ({score.interval})" if score else ""
+        return f"{self.shown.figure.mean:.1f}% ({self.shown.figure.interval})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +49,9 @@ class Ranking:
     def tests(self) -> list[Paired | None]:
         """Of the leader against each entry, where both hold each image's result on the same images."""
         leader = self.entries[0].shown
-        ours, tests = leader.correct, list[Paired | None]([None])
+        ours, tests = leader.withstood, list[Paired | None]([None])
         for rival in (entry.shown for entry in self.entries[1:]):
-            theirs = rival.correct if rival.first.images_digest == leader.first.images_digest else None
+            theirs = rival.withstood if rival.first.images_digest == leader.first.images_digest else None
             tests.append(paired_test(ours, theirs) if ours and theirs and len(ours) == len(theirs) else None)
         return tests
 
@@ -70,7 +69,7 @@ class Ranking:
             "model": entry.model.title,
             "robust %": shown.robust,
             "clean %": shown.clean,
-            "target success %": shown.score(lambda run: run.target_success.value if run.target_success else None),
+            "target success %": shown.success,
             "median least change": _median_least_change(entry),
             "corrupted %": spread(fullest.corrupted if fullest else ()),
             "as logged %": spread(run.logged_accuracy for run in shown.runs),
@@ -89,13 +88,14 @@ class Ranking:
         """A sentence on who leads, and those on how far to trust it."""
         first, *others = self.entries
         name, where = first.model.title, f"at {self.threat}" if self.threat else "in clean accuracy"
-        most = "a robust accuracy of at most " if self.threat else ""
+        most = "a target success of at least " if first.shown.success else "a robust accuracy of at most "
+        most *= bool(self.threat)
         if not others:
             lead = f"{name} is the only model {where if self.threat else 'that was not attacked'}, with "
             lead += f"{most or 'a clean accuracy of '}{first.figure}."
         elif others[0].shown.percent == first.shown.percent:
             tied = [each.model.title for each in self.entries if each.shown.percent == first.shown.percent]
-            lead = f"No model leads {where}: {_listed(tied)} tie, with {most}{first.shown.percent:.1f}%."
+            lead = f"No model leads {where}: {_listed(tied)} tie, with {most}{first.shown.figure.mean:.1f}%."
         else:
             lead = f"{name} leads {where}, with {most}{first.figure} against {others[0].figure} for "
             return f"{lead}{others[0].model.title}.", " ".join([*self._evidence(), *self._caveats()])
@@ -105,8 +105,7 @@ class Ranking:
         (leader, rival), test = (entry.shown for entry in self.entries[:2]), self.tests[1]
         if test is None:
             yield f"There is no paired test, because {_why_unpaired(leader, rival)}."
-            ours, theirs = (each.robust or each.clean for each in (leader, rival))
-            apart = ours and theirs and ours.low > theirs.high
+            apart = leader.figure.low > rival.figure.high or leader.figure.high < rival.figure.low
             yield "The two intervals do not overlap." if apart else "The two intervals overlap, so it may be chance."
             return
         start, p = (
@@ -165,7 +164,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _why_unpaired(first: Experiment, second: Experiment) -> str:
-    known = first.correct and second.correct
+    known = first.withstood and second.withstood
     if known or first.first.data.images != second.first.data.images:
         return "the two figures are not from the same images"
     return "a report from an earlier release holds no result for each image, and does not say which images it used"

@@ -164,6 +164,7 @@ class PerImage(Record):
     distance: list[Size | None]
     attack: list[str | None]
     target: list[int] | None = None
+    reached: list[Fraction] | None = None
 
 
 class LeastChange(Record):

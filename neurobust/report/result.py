@@ -42,11 +42,12 @@ class Report(RecordPage[Evaluation]):
         - `index`, `source`: the image's place in its source, and its file name if it has one.
         - `label`, `clean_prediction`, `adversarial_prediction`: classes. A random model's is its commonest answer.
         - `correct`: the share of right draws on the worst case. Its mean is `robust_accuracy`.
-        - `margin`: there, the best wrong logit less the true one.
+        - `margin`: there, the best wrong logit less the true one, or in a targeted run the target's lead.
         - `distance`: the size of the change. For `minimal` that is the least change, or infinite if none was found,
-          and every column but `correct` is of that image, also where it lies beyond the budget.
+          and every column but `correct` and `reached` is of that image, also where it lies beyond the budget.
         - `attack`: the one that gave the worst case, or None if that is the clean image.
         - `target`: in a targeted run, the class aimed at.
+        - `reached`: there, the share of draws that give that class. Its mean is `target_success`.
         """
         if (rows := self.typed.per_image) is None:
             return None
@@ -65,7 +66,10 @@ class Report(RecordPage[Evaluation]):
 
     @property
     def accuracy_by_budget(self) -> list[tuple[float, float]] | None:
-        """For `minimal`, 0 and each budget at which an image breaks, with the accuracy from there to the next."""
+        """For `minimal`, 0 and each budget at which an image breaks, with the accuracy from there to the next.
+
+        In a targeted run, that is the share of images that have not reached their target.
+        """
         return curves.accuracy_by_budget(least) if (least := curves.least_changes(self.typed)) else None
 
     @property

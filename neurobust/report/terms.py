@@ -22,7 +22,7 @@ stronger search can only lower it."""
 _MASKING = "A model's gradient misleads the attacks that follow it, so that it seems harder to fool than it is."
 _COLUMNS = {
     "robust %": f"{_ROBUST} Each row gives the lowest among that model's evaluations, and its clean accuracy there.",
-    "target success %": _SUCCESS,
+    "target success %": f"{_SUCCESS} It ranks the models. Each row gives the highest among that model's evaluations.",
     "median least change": _LEAST,
     "corrupted %": "The mean accuracy over kinds and severities of corruption.",
     "p against the leader": """How often chance alone would give a gap this large, by a paired permutation test on each
@@ -72,7 +72,7 @@ def _of_threat(threat: Budget) -> dict[str, str]:
 def of_verdict(run: Evaluation) -> dict[str, str]:
     terms = {}
     if run.headline.robust:
-        terms = _of_threat(run.threat) | {"robust accuracy": _ROBUST}
+        terms = _of_threat(run.threat) | ({} if run.target_success else {"robust accuracy": _ROBUST})
     terms |= {"target success": _SUCCESS} if run.target_success else {}
     terms |= {"median least change": _LEAST} if run.least_change else {}
     return terms | {"95% interval": _INTERVAL, "gradient masking": _MASKING}
@@ -85,4 +85,6 @@ def of_attacks(words: str) -> dict[str, str]:
 
 def of_ranking(threat: Budget | None, columns: Collection[str]) -> dict[str, str]:
     used = {column: meaning for column, meaning in _COLUMNS.items() if column in columns}
+    if "target success %" in used:
+        used["robust %"] = "The accuracy on the same attacked images. No attack tried to lower it."
     return (_of_threat(threat) if threat else {}) | {"95% interval": f"In brackets is {_INTERVAL}"} | used

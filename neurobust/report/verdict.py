@@ -86,10 +86,12 @@ def section(run: Evaluation) -> Section:
         run.model.weights_in_use and f"weights: {run.model.weights_in_use}",
     ]
     lines: list[str] = []
-    if run.headline.robust:
-        lines.append(stressed("At {}, robust accuracy is at most {}.", run.threat, _figure(run.headline.robust)))
     if run.target_success:
-        lines.append(stressed("Target success is at least {}.", _figure(run.target_success)))
+        lines.append(stressed("At {}, target success is at least {}.", run.threat, _figure(run.target_success)))
+        if run.headline.robust:
+            lines.append(f"Accuracy on those images is {run.headline.robust}, but no attack tried to lower it.")
+    elif run.headline.robust:
+        lines.append(stressed("At {}, robust accuracy is at most {}.", run.threat, _figure(run.headline.robust)))
     if run.least_change:
         lines.append(stressed("The median least change is <b>{}</b>.", _median(run)))
     lines.append(stressed("Clean accuracy is {}.", _figure(run.headline.clean)))
@@ -109,7 +111,9 @@ def summary(run: Evaluation) -> str:
         logged = "" if row.logged_accuracy is None else f" re-scored; its own log says {row.logged_accuracy:.1%}"
         lines.append((row.name, f"{row.accuracy}{logged}{', the most damage' * (number == most)}"))
     if run.headline.robust:
-        lines.append(("robust: the worst case", run.headline.robust))
+        lines.append(
+            ("accuracy on the attacked images" if run.target_success else "robust: the worst case", run.headline.robust)
+        )
     if run.target_success:
         lines.append(("target success", run.target_success))
     if run.least_change:

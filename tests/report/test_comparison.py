@@ -133,3 +133,17 @@ def test_saving_again_removes_only_the_charts_of_the_earlier_page(tmp_path, monk
 def test_nothing_to_compare_is_said():
     with pytest.raises(InputError, match="no reports"):
         Comparison([])
+
+
+def test_targeted_runs_are_chosen_ranked_and_tested_by_their_success(monkeypatch):
+    def aimed(name, right, reached, suite="audit"):
+        columns, success = {"reached": shares(reached)[::-1]}, Estimate.of(reached / 100, 100)
+        return built(name, shares(right), suite, threat={"targeted": True}, columns=columns, target_success=success)
+
+    draw_no_charts(monkeypatch)
+    comparison = Comparison([aimed("a", 30, 5, "pgd"), aimed("a", 60, 40), aimed("b", 20, 34)])
+    assert [(row["model"], row["target success %"].mean) for row in comparison.rows] == [("b", 34), ("a", 40)]
+    assert "b leads at Linf 8/255, targeted, with a target success of at least 34.0%" in comparison.conclusion
+    assert "supports that lead (p = 0.031)" in comparison.conclusion
+    assert list(list(comparison.sections())[1].table[0])[:2] == ["model", "target success %"]
+    assert "robust accuracy is" not in comparison._repr_html_()
