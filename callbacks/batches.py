@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from neurobust.callbacks.termination import terminable
-from neurobust.data.batches import unpacked
+from neurobust.data.batches import sampler_of, unpacked
 from neurobust.data.store import ImageStore, images_at_once
 from neurobust.inspection.context import checked_images, checked_labels
 from neurobust.report.page import Page
@@ -131,7 +131,7 @@ class FirstImages:
             return self._images, torch.tensor(self._labels)
         shares = from_every_rank((self._labels, None if self._images is None else self._images[0]))
         first, limit = shares[0][1], self._limit
-        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+        sampler = sampler_of(loader)
         if isinstance(sampler, DistributedSampler):
             total = len(sampler.dataset)  # type: ignore[arg-type]
             limit = min(limit or total, total)  # its padding comes last

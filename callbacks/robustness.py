@@ -16,6 +16,7 @@ from neurobust.callbacks.batches import ImageCallback, first_loader, publish
 from neurobust.callbacks.subject import own_data, subject_of
 from neurobust.callbacks.termination import terminable
 from neurobust.data import CIFAR10C, ImageData
+from neurobust.data.batches import check_order
 from neurobust.data.store import ImageStore
 from neurobust.errors import InputError
 from neurobust.evaluation import corruption_accuracy, evaluate
@@ -155,6 +156,7 @@ class Robustness(ImageCallback):
         """Outside fit, it reads a split of our own data modules itself, and so need not wait for the loop."""
         super().on_validation_epoch_start(trainer, pl_module)
         self._normalised = self._unlogged = None
+        check_order(first_loader(trainer), self._always["targets"])
         if trainer.state.fn != TrainerFn.FITTING and (data := own_data(trainer)[0]):
             batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
             split, self._seen = (loader := first_loader(trainer)).dataset, None

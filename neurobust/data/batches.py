@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from neurobust.data.images import as_float
 from neurobust.data.pictures import Prepare, pixels_of
@@ -36,6 +37,18 @@ def files_of(dataset: Any) -> list[str] | None:
         case [(str() | PathLike(), _), *_] as samples if len(samples) == len(dataset):
             return [str(path) for path, _ in samples]
     return None
+
+
+def sampler_of(loader: Any) -> Any:
+    """What orders a loader's items, or None."""
+    return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+
+
+def check_order(loader: Any, targets: Any) -> None:
+    """Refuses a target for each image where nobody can know which image would get which."""
+    shuffles = isinstance(sampler_of(loader), RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+    if shuffles and hasattr(targets, "__len__") and getattr(targets, "ndim", 1):
+        raise InputError("targets has a class for each image, but the loader shuffles them. Give it shuffle=False.")
 
 
 def pixels_in(image: Any, prepare: Prepare | None = None, size: int | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from neurobust.attacks import Attack, Threat
+from neurobust.data.batches import check_order
 from neurobust.data.store import ImageStore
 from neurobust.errors import InputError
 from neurobust.evaluation import identity, stock, summary
@@ -109,6 +110,7 @@ def evaluate(
     at_least(0.001, effort=effort, time_limit=time_limit)
     if budgets and not attacks:
         raise InputError("eps_sweep runs the attacks at each budget, and there are none.")
+    check_order(images, targets)
     clock, seed = Clock(time_limit), int(seed)
     model = stock.on_best_device(Pretrained(model)) if isinstance(model, str) else as_module(model)
     declared = stock.declared_for(model)

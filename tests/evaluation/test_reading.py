@@ -6,8 +6,9 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from neurobust import InputError, evaluate
+from neurobust import Classifier, InputError, evaluate
 from neurobust.attacks import FGSM
+from neurobust.callbacks import Robustness
 from neurobust.data import ImageFolder
 from neurobust.data.pictures import Pictures
 from neurobust.data.store import ImageStore
@@ -109,3 +110,12 @@ def test_mean_and_std_are_the_models_own_normalisation_and_the_budget_stays_in_p
     ):
         with pytest.raises(InputError, match=message):
             attack(inner, IMAGES, LABELS, **{"mean": 0.4, "std": 0.2, **wrong})
+
+
+def test_a_loader_that_shuffles_takes_one_target_for_all_and_not_one_each(trainer):
+    loader, model = DataLoader(DATASET, 4, shuffle=True), Linear()
+    assert attack(model, loader, targets=torch.tensor(1)).per_image["target"] == [1] * 10
+    with pytest.raises(InputError, match="shuffle=False"):
+        attack(model, loader, targets=1 - LABELS)
+    with pytest.raises(InputError, match="shuffle=False"):
+        trainer(callbacks=[Robustness(targets=(1 - LABELS).tolist())]).validate(Classifier(model), loader)
