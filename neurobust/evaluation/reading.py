@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from neurobust.data.batches import collated, files_of, unpacked
-from neurobust.data.classes import listed, positions
+from neurobust.data.classes import are_numbers, listed, positions
 from neurobust.data.images import check_limits
 from neurobust.data.splits import Split, fixed_shuffle
 from neurobust.data.store import Images, ImageStore, images_at_once
@@ -156,6 +156,9 @@ def _labels_in_model(dataset: Any, classes: Classes) -> dict[int, int]:
     own = [str(name[0] if isinstance(name, tuple) else name) for name in getattr(dataset, "classes", ())]
     plain = set(getattr(dataset, "class_to_idx", {}).values()) <= set(range(len(own)))
     if not own or not plain or getattr(dataset, "target_transform", None) is not None:
+        return {}
+    unnamed = are_numbers([name.removeprefix("LABEL_") for name in classes.names])
+    if unnamed and len(own) == len(classes.names):  # it learned such a data set's labels, in which 10 comes before 2
         return {}
     found = positions(own, classes.names, classes.synonyms)
     if len(found) == len(own):

@@ -105,3 +105,11 @@ def test_bad_names_are_refused_and_a_checkpoint_fetches_nothing_unless_trusted(t
     with pytest.raises(InputError, match=r"--trust neurobust\.stock\.Pretrained"):
         neurobust.load(tmp_path / "own.ckpt")
     assert neurobust.load(tmp_path / "own.ckpt", trust=[Pretrained])(IMAGES).shape == (2, 1000)
+
+
+def test_a_model_without_class_names_keeps_the_labels_of_a_data_set_with_numbered_folders(tmp_path):
+    for name in range(11):
+        (tmp_path / str(name)).mkdir()
+        Image.fromarray(pixels(8, 8, 3)).save(tmp_path / str(name) / "1.png")
+    data = torchvision.datasets.ImageFolder(tmp_path, torchvision.transforms.ToTensor())
+    assert evaluate(timm.create_model(TINY, num_classes=11), data, attacks={}).per_image["label"] == data.targets
