@@ -10,7 +10,7 @@ from neurobust.evaluation import checks, statistics
 from neurobust.evaluation.probe import PROBE_DRAWS, Probe
 from neurobust.evaluation.worst_case import WorstCase
 from neurobust.inspection.repairs import Repair
-from neurobust.inspection.rules import Iterates, Quiet, Rule, Saturation
+from neurobust.inspection.rules import Cut, Iterates, Quiet, Rule, Saturation
 from neurobust.inspection.trace import Site
 from neurobust.report.record import Finding
 
@@ -80,7 +80,8 @@ def _causes(
         sites = [site for site in sites if site.rule in (Iterates, Quiet)]
     for rule in sorted(dict.fromkeys(site.rule for site in sites), key=lambda rule: rule is Quiet):
         own = [site for site in sites if site.rule is rule]
-        telling = [site for site in own if site.call in rule.telling]
+        # No graph ends inside a custom function, whose own backward pass may be exact.
+        telling = [site for site in own if site.call in rule.telling and not (site.custom and rule is Cut)]
         repaired = any(lap.repair.has(rule) for lap in better[:2])
         if rule is Quiet:
             shown = (probe.agreement < 0.9 and not probe.missing) or bool(better)

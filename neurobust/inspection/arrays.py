@@ -88,7 +88,8 @@ class Tape:
     def run(self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any], twin: Any = None) -> Any:
         """Calls a function of NumPy, and follows its results. `twin` finds the same in `torch._numpy`."""
         plain_args, plain_kwargs = tree_map(_plain, (args, kwargs))
-        values = None
+        values, twin = None, _named("divide") if name == "floor_divide" else twin  # rounding is the identity
+        name = name if args else ""  # what is moved or kept must come first
         if twin is not None and name not in (*_MOVES, *_SAME):  # first, since the call may write to its arguments
             with (
                 suppress(Exception),
@@ -110,7 +111,8 @@ class Tape:
                     if isinstance(sources, list | tuple)
                     else self.numbers_or_zeros(sources)
                 )
-                parts[place] = self.numbered(part, self._moved(function, numbers, plain_args[1:], plain_kwargs))
+                others = [None if each is part else each for each in plain_args[1:]]  # `out` must keep its values
+                parts[place] = self.numbered(part, self._moved(function, numbers, others, plain_kwargs))
             elif values is not None and values[place].requires_grad and values[place].shape == part.shape:
                 with torch._C.DisableTorchFunction(), torch.enable_grad():
                     parts[place] = self.follow(part, values[place])

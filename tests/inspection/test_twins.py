@@ -197,3 +197,36 @@ def test_a_soft_sign_has_the_values_of_a_tanh():
     target = Target.of(Behind(lambda x: (x - 0.5).sign(), nn.Flatten()), images, 8)
     logits = gradient_of(Repair((HardStep(1),), soft_forward=True).applied(target), images)[0]
     assert_close(logits[0], ((images - 0.5) / (2 * (images - 0.5).square().mean().sqrt())).tanh().flatten(1))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda a: 255 * a // 16 / 16,
+        lambda a: np.round(a=a, decimals=1),
+        lambda a: np.concatenate([a[:1], a[1:]], 0, np.empty(a.shape, a.dtype)),
+    ],
+)
+def test_numpy_keeps_its_values_and_gets_a_gradient_however_it_is_called(step):
+    images = torch.rand(3, 1, 6, 6)
+    target = Target.of(Behind(lambda x: torch.from_numpy(step(x.detach().numpy())), nn.Flatten()), images, 8)
+    logits, gradient = Repair((Cut(), ThroughNumPy())).applied(target).gradient(images, lambda z, index: z.sum(1))
+    assert torch.equal(logits, target.logits(images))
+    assert_close(gradient, torch.ones_like(images), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(("slope", "kinds"), [(1, []), (0, ["detached"]), (-1, ["detached"])])
+def test_a_custom_function_in_numpy_raises_a_finding_only_if_its_backward_pass_is_wrong(slope, kinds):
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return torch.from_numpy(np.tanh(x.detach().numpy()))
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return slope * gradient * (1 - ctx.saved_tensors[0].tanh() ** 2)
+
+    model, images = Behind(Tanh.apply, Linear(3)), torch.rand(12, 1, 6, 6)
+    report = evaluate(model, images, model(images).argmax(1), "quick", eps=0.02)
+    assert [finding.kind for finding in report.findings] == kinds
