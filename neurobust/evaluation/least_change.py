@@ -10,7 +10,6 @@ from neurobust.attacks.base import Attack, Found
 from neurobust.attacks.minimal import LeastChange
 from neurobust.data.store import Images
 from neurobust.evaluation.audit import Audit
-from neurobust.evaluation.judging import surely_broken
 from neurobust.evaluation.per_image import distances_of
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.inspection.context import Context
@@ -73,7 +72,7 @@ def take_closer(state: WorstCase) -> None:
     nearest.draws = state.draws
     if not state.context.target.habits.batch_dependent:  # where a success holds only in its own company
         closer = distances_of(state) < sizes_of(nearest, distances_of(nearest))
-        nearest.adopt(state, torch.where(closer & surely_broken(state.margins))[0])
+        nearest.adopt(state, torch.where(closer & (state.margins.mean(1) > 0))[0])
 
 
 def sizes_of(nearest: WorstCase, distances: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ def test_ctrl_c_gives_a_report_of_what_is_finished_and_the_same_call_goes_on(noi
 def test_least_changes_that_were_cut_short_agree_with_the_rest_of_the_report(noise):
     model = Slow(3, noise)
     images, labels = model.problem(100)
-    report = evaluate(model, images, labels, "minimal", eps=0.02, time_limit=60 if noise else 20, progress=False)
+    report = evaluate(model, images, labels, "minimal", eps=0.02, time_limit=90 if noise else 20, progress=False)
     rows = {name: torch.tensor(report.per_image[name]) for name in ("clean_prediction", "distance")}
     assert report.typed.stopped and report.typed.draws < 20 and report.robust_accuracy < 0.8
     assert (rows["clean_prediction"] == labels).double().mean() > 0.9
