@@ -4,6 +4,7 @@ Each element of a followed array has a number, which says what value of that com
 The numbers lie in memory as the elements do, so every view of an array finds its own. Moving elements moves numbers.
 """
 
+import inspect
 from bisect import bisect_right, insort
 from collections.abc import Callable
 from contextlib import suppress
@@ -87,9 +88,10 @@ class Tape:
 
     def run(self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any], twin: Any = None) -> Any:
         """Calls a function of NumPy, and follows its results. `twin` finds the same in `torch._numpy`."""
+        if not args and (first := next(iter(inspect.signature(function).parameters))) in kwargs:
+            args = (kwargs.pop(first),)
         plain_args, plain_kwargs = tree_map(_plain, (args, kwargs))
         values, twin = None, _named("divide") if name == "floor_divide" else twin  # rounding is the identity
-        name = name if args else ""  # what is moved or kept must come first
         if twin is not None and name not in (*_MOVES, *_SAME):  # first, since the call may write to its arguments
             with (
                 suppress(Exception),
