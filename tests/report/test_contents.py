@@ -1,5 +1,6 @@
 """What one report says of each image, of its limits, and of how to repeat it."""
 
+import copy
 import csv
 import html
 import json
@@ -72,11 +73,12 @@ def test_the_digest_of_the_images_follows_pixels_and_labels_alone():
 
 
 def test_targets_and_least_changes_give_a_success_rate_a_median_and_a_curve(monkeypatch, tmp_path):
-    model, report_of = Linear(3), summary.report_of
+    model = Linear(3)
     images, labels = model.problem(5)
     more = {"targets": (labels + 1) % 3, "least": torch.tensor([0, 0.25, 0.25, 0.5, math.inf])}
-    monkeypatch.setattr(summary, "report_of", lambda *given, **named: report_of(*given, **named | more))
-    made = evaluate(model, images, labels, {"FGSM": FGSM()}, eps=0.25)
+    monkeypatch.setattr(summary, "nearest_of", copy.copy)
+    monkeypatch.setattr(summary, "sizes_of", lambda *_: more["least"])
+    made = evaluate(model, images, labels, {"FGSM": FGSM()}, eps=0.25, targets=more["targets"])
     report = Report.load(made.save(tmp_path).parent)
     assert 0 < report.target_success == (model(made.adversarial).argmax(1) == more["targets"]).double().mean() < 1
     assert (report.per_image["target"], report.per_image["distance"]) == tuple(each.tolist() for each in more.values())
