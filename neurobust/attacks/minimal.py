@@ -102,6 +102,8 @@ class _Search:
         guide = repair.guide(self.judge, self.images, replace(threat, eps=float(budgets.median())))
         velocity, annealed = torch.zeros_like(x), max(steps - _EXACT_STEPS, min(steps, 8))
         stride = 0.5 if 8 < steps < 2 * _EXACT_STEPS else 1.0  # such a run has the steps to refine, but not to explore
+        # Toward a target, the best point lies on a ridge where several classes are level, and short steps stall there.
+        stride, momentum = (1.0, 0.4) if threat.targeted else (stride, 0.1)
         for step in range(steps + 1):
             anneal(guide, step, annealed)
             point, left = threat.rounded(x, self.images, budgets), 1 - step / steps
@@ -119,7 +121,9 @@ class _Search:
                 )
                 budgets = (budgets * factors ** (0.5 if random else 1)).clamp_max(self._most)
             if step < steps:
-                direction = threat.norm.step(heading(velocity, gradient, x, 0.8 if random else 0.1), per_image(budgets))
+                direction = threat.norm.step(
+                    heading(velocity, gradient, x, 0.8 if random else momentum), per_image(budgets)
+                )
                 x = threat.project(x + (stride * left**1.5 + 0.01) * direction, self.images, budgets)
         return _Place(x, budgets)
 
