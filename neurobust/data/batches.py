@@ -47,7 +47,7 @@ def sampler_of(loader: Any) -> Any:
 def check_order(loader: Any, targets: Any) -> None:
     """Refuses a target for each image where nobody can know which image would get which."""
     shuffles = isinstance(sampler_of(loader), RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
-    if shuffles and hasattr(targets, "__len__") and getattr(targets, "ndim", 1):
+    if shuffles and hasattr(targets, "__len__") and not _is_one_label(targets):
         raise InputError("targets has a class for each image, but the loader shuffles them. Give it shuffle=False.")
 
 

@@ -68,7 +68,9 @@ class Experiment:
         """Each image's share of draws that are right, or not its target, if all runs hold that for the same images."""
         digest = self.first.images_digest
         held = [run.per_image for run in self.runs if run.per_image and run.images_digest == digest]
-        columns = [np.subtract(1, rows.reached) if self.success and rows.reached else rows.correct for rows in held]
+        columns = [
+            [1 - share for share in rows.reached] if self.success and rows.reached else rows.correct for rows in held
+        ]
         return np.mean(columns, 0).tolist() if digest and len(columns) == len(self.runs) else None
 
     @property

@@ -75,10 +75,11 @@ def test_the_digest_of_the_images_follows_pixels_and_labels_alone():
 def test_targets_and_least_changes_give_a_success_rate_a_median_and_a_curve(monkeypatch, tmp_path):
     model = Linear(3)
     images, labels = model.problem(5)
-    more = {"targets": (labels + 1) % 3, "least": torch.tensor([0, 0.25, 0.25, 0.5, math.inf])}
+    targets = torch.cat([labels[:1], (labels[1:] + 1) % 3])
+    more = {"targets": targets, "least": torch.tensor([0, 0.25, 0.25, 0.5, math.inf])}
     monkeypatch.setattr(summary, "nearest_of", copy.copy)
     monkeypatch.setattr(summary, "sizes_of", lambda *_: more["least"])
-    made = evaluate(model, images, labels, {"FGSM": FGSM()}, eps=0.25, targets=more["targets"])
+    made = evaluate(model, images, labels, {"FGSM": FGSM()}, eps=0.01, targets=targets)
     report = Report.load(made.save(tmp_path).parent)
     assert 0 < report.target_success == (model(made.adversarial).argmax(1) == more["targets"]).double().mean() < 1
     assert (report.per_image["target"], report.per_image["distance"]) == tuple(each.tolist() for each in more.values())
@@ -86,7 +87,7 @@ def test_targets_and_least_changes_give_a_success_rate_a_median_and_a_curve(monk
     assert "Infinity" not in (tmp_path / "report.json").read_text()
     assert sum(report.per_image["reached"]) / 5 == pytest.approx(report.target_success)
     assert "Target not reached" in (tmp_path / "charts" / "least-change.svg").read_text()
-    for fact in ("At Linf 0.25, targeted", f"success is at least {report.target_success:.1%} (95%", "change is 0.25."):
+    for fact in ("At Linf 0.01, targeted", f"success is at least {report.target_success:.1%} (95%", "change is 0.25."):
         assert fact in text(report)
 
 
