@@ -69,6 +69,8 @@ class Subject:
         """The name of each of a model's classes."""
         given = range(classes) if self.class_names is None else self.class_names
         names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in given]
+        if names == (numbers := [str(label) for label in range(classes)])[: len(names) or None]:
+            return numbers  # data that only numbers its classes may lack the last ones
         if len(names) != classes:
             raise InputError(f"There are {len(names)} class names, but the model has {classes} classes.")
         return names

@@ -12,6 +12,7 @@ from neurobust.callbacks import Robustness
 from neurobust.data import ImageFolder
 from neurobust.data.pictures import Pictures
 from neurobust.data.store import ImageStore
+from neurobust.evaluation import Subject
 from tests.data.folders import write
 from tests.miniature import Linear
 
@@ -119,3 +120,9 @@ def test_a_loader_that_shuffles_takes_one_target_for_all_and_not_one_each(traine
         attack(model, loader, targets=1 - LABELS)
     with pytest.raises(InputError, match="shuffle=False"):
         trainer(callbacks=[Robustness(targets=(1 - LABELS).tolist())]).validate(Classifier(model), loader)
+
+
+def test_numbered_classes_may_be_fewer_than_the_models():
+    assert attack(Linear(4), IMAGES, LABELS, subject=Subject(class_names=["0", "1"])).typed.class_names == list("0123")
+    with pytest.raises(InputError, match="2 class names"):
+        attack(Linear(4), IMAGES, LABELS, subject=Subject(class_names=["cat", "dog"]))
