@@ -86,7 +86,8 @@ def test_targets_and_least_changes_give_a_success_rate_a_median_and_a_curve(monk
     assert (report.median_least_change, report.accuracy_by_budget) == (0.25, [(0, 0.8), (0.25, 0.4), (0.5, 0.2)])
     assert "Infinity" not in (tmp_path / "report.json").read_text()
     assert sum(report.per_image["reached"]) / 5 == pytest.approx(report.target_success)
-    assert "Target not reached" in (tmp_path / "charts" / "least-change.svg").read_text()
+    assert (tmp_path / "charts" / "least-change.svg").exists()
+    assert [chart.title for section in report.sections() for chart in section.charts] == ["Target not reached"]
     for fact in ("At Linf 0.01, targeted", f"success is at least {report.target_success:.1%} (95%", "change is 0.25."):
         assert fact in text(report)
 
