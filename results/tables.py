@@ -188,6 +188,66 @@ def held_out() -> list[Row]:
     return defences("held_out")
 
 
+def unseen() -> list[Row]:
+    return defences("unseen")
+
+
+def l1() -> list[Row]:
+    return honest(_bench("l1"))
+
+
+def minimal() -> list[Row]:
+    return [
+        {
+            "model and norm": name,
+            "attack": attack,
+            "median": "none found" if row["median"] is None else f"{row['median']:.4g}",
+            "passes for each image": f"{row['passes']:.0f}",
+        }
+        for name, attacks in _bench("minimal").items()
+        for attack, row in attacks.items()
+    ]
+
+
+def _workflow(part: str) -> dict[str, dict[str, Any]]:
+    """The rows that benchmarks/workflow.py has measured."""
+    return json.loads((HERE / "workflow" / f"{part}.json").read_bytes())
+
+
+def stock() -> list[Row]:
+    return [
+        {
+            "model": name,
+            "same class as its library": f"{row['same_predictions']} of {row['images']}",
+            "clean": _percent(row["clean"]),
+            "audit": _percent(row["audit"]),
+            "findings": len(row["findings"]),
+            "seconds": f"{row['seconds']:.0f}",
+            "peak MiB": f"{row['peak_mib']:,}",
+        }
+        for name, row in _workflow("stock").items()
+    ]
+
+
+def memory() -> list[Row]:
+    return [{"images": f"{row['images']:,}", "peak MiB": f"{row['peak_mib']:,}"} for row in _workflow("memory").values()]
+
+
+def timing() -> list[Row]:
+    limited = _workflow("limit")
+    return [
+        {
+            "model": name,
+            "estimate given after, s": f"{row['estimated_after']:.0f}",
+            "estimate, s": row["estimate"],
+            "taken, s": f"{row['seconds']:.0f}",
+            "limit, s": f"{limited[name]['limit']:.0f}",
+            "taken under it, s": f"{limited[name]['seconds']:.1f}",
+        }
+        for name, row in _workflow("estimate").items()
+    ]
+
+
 def published(part: str = "published") -> list[Row]:
     return [
         {
@@ -256,8 +316,8 @@ def gpu_page(folder: Path) -> str:
 
 def rewritten(page: Path) -> str:
     of_opl = (headlines, training, protocol, audit, noise, recipes)
-    tables = {table.__name__: table for table in (*of_opl, honest, hard, defences, held_out, published, akorn)}
-    tables |= {table.__name__: table for table in GPU_TABLES}
+    of_audit = (honest, hard, defences, held_out, unseen, published, akorn, l1, minimal)
+    tables = {table.__name__: table for table in (*of_opl, *of_audit, stock, memory, timing, *GPU_TABLES)}
     return re.sub(
         r"(<!-- table (\w+) -->).*?(<!-- end -->)",
         lambda found: f"{found[1]}\n\n{as_markdown(tables[found[2]]())}\n{found[3]}",
