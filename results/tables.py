@@ -230,7 +230,9 @@ def stock() -> list[Row]:
 
 
 def memory() -> list[Row]:
-    return [{"images": f"{row['images']:,}", "peak MiB": f"{row['peak_mib']:,}"} for row in _workflow("memory").values()]
+    return [
+        {"images": f"{row['images']:,}", "peak MiB": f"{row['peak_mib']:,}"} for row in _workflow("memory").values()
+    ]
 
 
 def timing() -> list[Row]:

@@ -93,7 +93,8 @@ class Snapshot:
         for tensor, value in self._tensors:
             if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
                 tensor.data, changed = value.clone(), True
-            elif not torch.equal(tensor, value) and not value.isnan().any():
+        for (tensor, value), differs in zip(self._tensors, _differing(self._tensors), strict=True):
+            if differs and not value.isnan().any():
                 tensor.data.copy_(value)
                 changed = True
         return changed
@@ -103,6 +104,13 @@ class Snapshot:
         self.restore_values()
         for weight, trained, gradient in self._training:
             weight.requires_grad_(trained).grad = gradient
+
+
+def _differing(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Whether the two of each pair differ. Those on a GPU are read at once, since the host waits for each reading."""
+    flags = [(first != second).any() for first, second in pairs if not first.is_cpu]
+    read = iter(torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else ())
+    return [not torch.equal(first, second) if first.is_cpu else next(read) for first, second in pairs]
 
 
 def _from_library(part: Any) -> bool:

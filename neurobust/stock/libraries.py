@@ -24,13 +24,18 @@ class Classes:
 
 @dataclass(frozen=True)
 class Declared:
-    """What a model's publisher says of its input and output. `origin` is where that stands."""
+    """What a model's publisher says of its input and output. `origin` is where that stands.
+
+    Attributes:
+        retrained: Its last layer is not the published one, so it may have been trained on other input too.
+    """
 
     origin: str
     mean: Sequence[float]
     std: Sequence[float]
     prepare: Prepare
     classes: Classes
+    retrained: bool = False
 
 
 def library_of(module: nn.Module) -> str | None:
@@ -64,7 +69,7 @@ def open_model(name: str, pretrained: bool) -> tuple[nn.Module, Declared]:
         library = import_module(extra)
         import_module("timm")  # it knows ImageNet's WordNet ids
     except ImportError as error:
-        raise InputError(f'{name} needs {error.name}. Install it with: pip install "neurobust[{extra}]"') from error
+        raise InputError(f'{name} needs {error.name}. From neurobust\'s folder: pip install ".[{extra}]"') from error
     try:
         if extra == "timm":
             model = library.create_model(rest, pretrained)
@@ -96,7 +101,14 @@ def _of_timm(model: Any) -> Declared:
         names = _imagenet()[1] if model.num_classes == published.get("num_classes") == 1000 else ()
     classes = _classes(names or [str(label) for label in range(model.num_classes)])
     prepare = data.create_transform(**config, normalize=False)
-    return Declared("its pretrained_cfg", config["mean"], config["std"], prepare, classes)
+    return Declared(
+        "its pretrained_cfg",
+        config["mean"],
+        config["std"],
+        prepare,
+        classes,
+        model.num_classes != published.get("num_classes"),
+    )
 
 
 def _of_torchvision(weights: Any) -> Declared:

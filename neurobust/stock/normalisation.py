@@ -63,7 +63,7 @@ def with_normalisation(model: nn.Module, sample: Tensor, mean: Channels | None, 
     check_normalisation(mean, std)
     if mean is None or std is None:
         declared = declaration_of(model)
-        if declared is None or unnormalised_part(model, sample) is None:
+        if declared is None or declared.retrained or unnormalised_part(model, sample) is None:
             return model
         whole = Normalised(model, declared.mean, declared.std, declared.origin)
     elif any(isinstance(part, Normalised) for part in model.modules()):

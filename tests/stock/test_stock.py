@@ -76,7 +76,7 @@ def test_own_weights_and_a_torchvision_data_set_by_its_class_path(cli, photos):
 
 def test_a_bare_model_gets_its_own_normalisation_once(vit):
     bare = (
-        timm.create_model(TINY, num_classes=2).eval(),
+        timm.create_model(TINY).eval(),
         transformers.AutoModelForImageClassification.from_pretrained(vit),
     )
     for model, mean in zip(bare, (bare[0].pretrained_cfg["mean"], (0.4, 0.5, 0.6)), strict=True):
@@ -89,7 +89,7 @@ def test_a_bare_model_gets_its_own_normalisation_once(vit):
 
 def test_where_the_normalisation_cannot_be_known_a_finding_names_it():
     inner = timm.create_model(TINY, num_classes=2).eval()
-    for model in (torchvision.models.squeezenet1_1(num_classes=2), nn.Sequential(inner), lambda x: inner(x)):
+    for model in (torchvision.models.squeezenet1_1(num_classes=2), inner, nn.Sequential(inner), lambda x: inner(x)):
         assert [finding.kind for finding in evaluate(model, IMAGES, LABELS, {}).findings] == ["normalisation"]
     assert not evaluate(nn.Sequential(inner), IMAGES, LABELS, {}, mean=0, std=1).findings
 
