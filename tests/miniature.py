@@ -3,8 +3,10 @@
 import gzip
 import json
 import pickle
+import sys
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -91,3 +93,12 @@ class Linear(nn.Module):
         gaps = self.linear.weight - self.linear.weight[labels, None]
         margins = (gaps * (images - 0.5).flatten(1)[:, None]).sum(2) + eps * gaps.norm(1 if norm == "linf" else 2, 2)
         return margins.scatter(1, labels[:, None], -torch.inf).amax(1)
+
+
+SIMULATED = "fake_cuda" in sys.modules
+not_simulated = pytest.mark.skipif(SIMULATED, reason="a simulated GPU loads torch first, and runs no compiler")
+
+
+def on_host(checkpoint):
+    """What a checkpoint holds, wherever it was trained."""
+    return torch.load(checkpoint, map_location="cpu")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tomllib
 
+from tests.miniature import not_simulated
 from tests.paths import ROOT
 
 SETUP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
@@ -18,6 +19,7 @@ def test_every_package_is_listed_for_the_wheel():
     assert {module.rpartition(".")[0] for module in SOURCES} == set(SETUP["packages"])
 
 
+@not_simulated
 def test_help_needs_no_torch_and_evaluation_no_lightning(tmp_path):
     script = (
         "import sys, neurobust, neurobust.cli; assert 'torch' not in sys.modules; "

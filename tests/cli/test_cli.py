@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import neurobust
 from neurobust.report import Comparison
 from tests import miniature
-from tests.miniature import QUICK, TINY_AKORN, record_of
+from tests.miniature import QUICK, TINY_AKORN, on_host, record_of
 
 
 def printed_config(cli, capsys, *words):
@@ -98,7 +98,7 @@ def test_a_resumed_fit_keeps_its_trainer_settings_and_the_first_run(fit, cli):
     before = {path: path.read_bytes() for path in first.iterdir()}
     second = cli("fit", "--ckpt_path", first / "last.ckpt", "--trainer.max_epochs", 2)
     assert yaml.safe_load((second / "config.yaml").read_text())["trainer"]["gradient_clip_val"] == 0.5
-    assert torch.load(second / "last.ckpt", map_location="cpu")["global_step"] == 10
+    assert on_host(second / "last.ckpt")["global_step"] == 10
     assert {path: path.read_bytes() for path in first.iterdir()} == before
 
 
@@ -141,7 +141,7 @@ def test_a_users_class_is_instantiated_only_when_they_name_it(fit, cli, tmp_path
     ],
 )
 def test_a_checkpoint_cannot_name_code_to_run(network, fit, cli, tmp_path):
-    saved = torch.load(fit("baseline/fc-mnist") / "last.ckpt", map_location="cpu")
+    saved = on_host(fit("baseline/fc-mnist") / "last.ckpt")
     saved["neurobust"]["model"]["init_args"]["network"] = network
     torch.save(saved, tmp_path / "edited.ckpt")
     message = cli.fails("validate", "--ckpt_path", "edited.ckpt")
@@ -152,7 +152,7 @@ def test_bad_checkpoints_are_named(fit, cli, tmp_path):
     good = fit("baseline/fc-mnist") / "last.ckpt"
     (tmp_path / "cut.ckpt").write_bytes(good.read_bytes()[:2000])
     torch.save({"weight": torch.ones(1)}, tmp_path / "foreign.ckpt")
-    newer = torch.load(good, map_location="cpu")
+    newer = on_host(good)
     newer["neurobust"]["format_version"] += 1
     torch.save(newer, tmp_path / "newer.ckpt")
     for name, cause in (("cut", "truncated"), ("foreign", "not saved by neurobust"), ("newer", "Upgrade")):
@@ -226,7 +226,7 @@ def test_a_resumed_fit_takes_a_new_learning_rate_but_no_new_optimiser(schedule, 
     first = fit("baseline/fc-mnist", "--model.schedule", schedule) / "last.ckpt"
     resume = ["fit", "--ckpt_path", first, "--trainer.max_epochs", 2]
     second = cli(*resume, "--model.learning_rate", 0) / "last.ckpt"
-    assert torch.load(second, map_location="cpu")["global_step"] == 8
+    assert on_host(second)["global_step"] == 8
     assert_close(neurobust.load(second).state_dict(), neurobust.load(first).state_dict(), rtol=0, atol=0)
     assert "cannot change" in cli.fails(*resume, "--model.optimizer", "adam")
 
@@ -255,7 +255,7 @@ def test_a_checkpoint_is_not_scored_on_its_training_images_or_on_other_classes(c
 
 
 def test_a_checkpoints_own_file_name_is_not_a_trusted_class(fit, cli, tmp_path):
-    saved = torch.load(fit("baseline/fc-mnist") / "last.ckpt", map_location="cpu")
+    saved = on_host(fit("baseline/fc-mnist") / "last.ckpt")
     saved["neurobust"]["model"]["class_path"] = "model.ckpt"
     torch.save(saved, "model.ckpt")
     (tmp_path / "model.py").write_text("open('ran', 'w').close()")

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback
 from torch.testing import assert_close
 
 from opl.fast.convolution import Convolution
+from tests.miniature import on_host
 from tests.paths import ROOT
 
 
@@ -40,14 +41,14 @@ def on_two_ranks(folder, data_root, name, preset, *words):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-m", "neurobust", "fit", "-c", preset, *model, *ranks, *rest, *words]
     subprocess.run(command, check=True, timeout=240, cwd=folder, env=environment)
-    first, second = (torch.load(folder / f"{name}-{rank}.pt", map_location="cpu") for rank in range(2))
+    first, second = (on_host(folder / f"{name}-{rank}.pt") for rank in range(2))
 
     assert_close(first["end"], second["end"], rtol=0, atol=0)
     assert not torch.equal(first["draw"], second["draw"])
     ours, theirs = (torch.cat(rank["images"]).flatten(1) for rank in (first, second))
     assert torch.cdist(ours, theirs).min() > 0.1
     (checkpoint,) = folder.glob(f"runs/*{name}/last.ckpt")
-    assert_close(torch.load(checkpoint, map_location="cpu")["state_dict"], second["end"], rtol=0, atol=0)
+    assert_close(on_host(checkpoint)["state_dict"], second["end"], rtol=0, atol=0)
     moved = {key for key, value in first["end"].items() if not torch.equal(value, first["start"][key])}
     return checkpoint, first, moved
 

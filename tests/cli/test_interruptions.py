@@ -1,6 +1,7 @@
 """SIGTERM, a full disk, and two runs at once."""
 
 import errno
+import math
 import os
 import signal
 import subprocess
@@ -11,12 +12,11 @@ from pathlib import Path
 from typing import ClassVar
 
 import pytest
-import torch
 
 from neurobust.attacks import Attack
 from neurobust.storage.files import empty_folder, replacing
 from neurobust.storage.jobs import SavedJobs
-from tests.miniature import record_of
+from tests.miniature import on_host, record_of
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ def test_sigterm_ends_an_attack_at_once_and_the_same_command_goes_on(cli, data_r
     words = ["validate", "--ckpt_path", "cnn-mnist", "--data.root", data_root, "-c", "own.yaml"]
     handler, start = signal.getsignal(signal.SIGTERM), time.monotonic()
     monkeypatch.setattr("neurobust.inspection.context.usual_batch_size", lambda *_: 2)
+    monkeypatch.setattr("neurobust.evaluation.forecast._TRIAL", math.inf)  # a slow machine would try the attack first
     monkeypatch.setattr(Stalling, "batches", [])
     monkeypatch.setattr(Stalling, "stall_at", 3)
     with pytest.raises(SystemExit, match="143"):
@@ -65,7 +66,7 @@ def test_a_full_disk_ends_a_fit_in_one_message_and_keeps_the_checkpoints(data_ro
         [sys.executable, "-m", "neurobust", *words], cwd=tmp_path, capture_output=True, text=True, timeout=240
     )
     assert (done.returncode, done.stderr.count("neurobust: error:")) == (2, 1) and "Traceback" not in done.stderr
-    assert [torch.load(path, map_location="cpu")["epoch"] for path in tmp_path.glob("runs/*/*.ckpt*")] == [0, 0]
+    assert [on_host(path)["epoch"] for path in tmp_path.glob("runs/*/*.ckpt*")] == [0, 0]
 
 
 def test_a_failed_write_names_its_file_and_leaves_the_earlier_one_alone(tmp_path):

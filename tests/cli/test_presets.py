@@ -16,7 +16,7 @@ import neurobust
 from neurobust.configs import presets
 from neurobust.data import Npz
 from neurobust.data.published import CORRUPTIONS
-from tests.miniature import QUICK, TINY_AKORN, record_of
+from tests.miniature import QUICK, TINY_AKORN, on_host, record_of
 from tests.paths import SHARED
 
 CONFIGS = {name: yaml.safe_load(path.read_text()) for name, path in presets().items()}
@@ -125,7 +125,7 @@ def test_each_stack_pretrains_fine_tunes_and_validates(name, fit, cli):
     assert len(EventAccumulator(str(pretrained.parent)).Reload().Scalars("val/knn_accuracy")) == 1
 
     run = fit(*stacked(second)[1:], *short, "--model.pretrained", pretrained, "--model.learning_rate", 0)
-    model, stored = neurobust.load(run / "last.ckpt"), torch.load(pretrained, map_location="cpu")["state_dict"]
+    model, stored = neurobust.load(run / "last.ckpt"), on_host(pretrained)["state_dict"]
     encoder = {"simsiam": "simsiam.encoder", "byol": "byol.encoder"}.get(name, "xphinet.slow_encoder")
     for key, weight in list(model.network.named_parameters())[:-2]:
         assert torch.equal(weight, stored[f"{encoder}.backbone.{key}"])

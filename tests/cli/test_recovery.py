@@ -22,7 +22,7 @@ from neurobust.storage import SafeCheckpointIO, checkpoints
 from neurobust.storage.jobs import SavedJobs
 from opl import AKOrNClassifier
 from pcdefense import PCnetPurifier
-from tests.miniature import TINY_AKORN, tiny_akorn
+from tests.miniature import TINY_AKORN, on_host, tiny_akorn
 
 
 class Killed(BaseException):
@@ -41,7 +41,7 @@ def test_a_kill_while_saving_leaves_the_previous_checkpoint(fit, tmp_path, monke
     with pytest.raises(Killed):
         fit("baseline/fc-mnist", "--trainer.max_epochs", 2, "--data.held_out", 0)
     (last,) = tmp_path.glob("runs/*/last.ckpt")
-    assert torch.load(last, map_location="cpu")["epoch"] == 0
+    assert on_host(last)["epoch"] == 0
 
 
 class SaveAtStart(Callback):
@@ -63,7 +63,7 @@ def test_a_resumed_run_starts_with_the_slow_encoder_the_ema_and_the_optimiser_as
     )
     saved, resumed = (
         [each["state_dict"], each["optimizer_states"][0]["state"], each["global_step"]]
-        for each in map(torch.load, (last, "start.ckpt"))
+        for each in map(on_host, (last, "start.ckpt"))
     )
     assert_close(resumed, saved, rtol=0, atol=0)
 
@@ -86,7 +86,7 @@ def test_a_diverging_run_stops_at_once_and_keeps_the_last_good_epoch(step, facto
     runner = trainer(max_epochs=3, callbacks=[Ruin(), ModelCheckpoint(tmp_path, "last")], enable_checkpointing=True)
     with pytest.raises(InputError, match=cause):
         runner.fit(Classifier(CNN()), MNIST(data_root, batch_size=8))
-    assert torch.load(tmp_path / "last.ckpt", map_location="cpu")["global_step"] == 4
+    assert on_host(tmp_path / "last.ckpt")["global_step"] == 4
 
 
 class Touch:

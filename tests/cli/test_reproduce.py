@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-import torch
 
 from neurobust import InputError, Report
 from neurobust.cli import main, steps
@@ -13,6 +12,7 @@ from neurobust.configs import presets
 from neurobust.data.published import CORRUPTIONS
 from neurobust.evaluation.suites import PROTOCOLS
 from opl.paper import TABLES
+from tests.miniature import on_host
 
 
 def test_a_table_is_run_once_goes_on_after_a_stop_and_stands_beside_the_papers(cli, data_root, monkeypatch):
@@ -36,7 +36,7 @@ def test_a_table_is_run_once_goes_on_after_a_stop_and_stands_beside_the_papers(c
     cli(*words)
     assert "not at the paper's settings" in cli.output
     assert ["--ckpt_path" in each for each in launched] == [False, True, False, True, False, False, True]
-    assert [torch.load(path, map_location="cpu")["epoch"] for path in Path("runs/opl").glob("*/final.ckpt")] == [1] * 4
+    assert [on_host(path)["epoch"] for path in Path("runs/opl").glob("*/final.ckpt")] == [1] * 4
 
     with Path("runs/opl/table-10/paper.csv").open(encoding="utf-8", newline="") as file:
         rows = {row["figure"]: row for row in csv.DictReader(file)}

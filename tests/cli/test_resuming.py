@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from neurobust.assets import MNIST_SAMPLE
 from neurobust.attacks import PGD, Transfer
 from neurobust.runtime.settings import describe
+from tests.miniature import on_host
 
 TRACKING = [
     "--robustness.eps=0.02",
@@ -38,7 +39,7 @@ def test_a_resumed_run_has_the_same_settings_and_goes_on_tracking(fit, cli):
 
 def test_the_best_checkpoint_is_that_of_the_whole_run_unless_its_score_means_something_else(fit, cli):
     def best_epoch(run):
-        return torch.load(run / "best.ckpt", map_location="cpu")["epoch"]
+        return on_host(run / "best.ckpt")["epoch"]
 
     first = fit("baseline/fc-mnist", *TRACKING, "--model.learning_rate", 0)  # so that no later epoch is better
     second = cli(*resume(first, "--robustness.every_n_epochs", 2))
@@ -55,7 +56,7 @@ def test_a_better_epoch_replaces_the_earlier_best_in_the_new_folder_only(cli):
     data = ["--data", "Npz", "--data.root", MNIST_SAMPLE, "--data.train_images", 500, "--model.optimizer", "adam"]
     first = cli("fit", "-c", "baseline/fc-mnist", *data, "--trainer.max_epochs", 1, "--monitor", "val/loss")
     second = cli(*resume(first))
-    assert [torch.load(run / "best.ckpt", map_location="cpu")["epoch"] for run in (first, second)] == [0, 2]
+    assert [on_host(run / "best.ckpt")["epoch"] for run in (first, second)] == [0, 2]
 
 
 def test_attacks_that_can_no_longer_be_built_can_be_replaced(fit, cli):
@@ -82,7 +83,7 @@ def test_attacks_that_can_no_longer_be_built_can_be_replaced(fit, cli):
 def test_stored_tracking_imports_nothing_that_it_names(change, fit, cli):
     Path("planted.py").touch()
     Path("planted").write_text("class_path: planted.Data")
-    saved = torch.load(fit("baseline/fc-mnist") / "last.ckpt", map_location="cpu")
+    saved = on_host(fit("baseline/fc-mnist") / "last.ckpt")
     saved["neurobust"]["run"]["tracking"]["robustness"]["init_args"] |= change
     torch.save(saved, "last.ckpt")
     assert "last.ckpt" in cli.fails(*resume(Path()))
@@ -92,7 +93,7 @@ def test_stored_tracking_imports_nothing_that_it_names(change, fit, cli):
 def test_names_may_be_in_any_case_also_across_a_resume(fit, cli):
     words = "--model.optimizer SGD --model.schedule Cosine --monitor Val/Loss --robustness.attacks PGD"
     first = fit("Baseline/FC-MNIST", *words.split())
-    saved = torch.load(cli(*resume(first, "--model.optimizer", "Sgd")) / "last.ckpt")
+    saved = on_host(cli(*resume(first, "--model.optimizer", "Sgd")) / "last.ckpt")
     assert saved["neurobust"]["model"]["init_args"]["optimizer"] == "sgd" and len(saved["lr_schedulers"]) == 1
     assert saved["optimizer_states"][0]["param_groups"][0]["momentum"] == 0.9
     assert "one of adam, sgd, muon, not 'AdamW'" in cli.fails(*resume(first, "--model.optimizer", "AdamW"))

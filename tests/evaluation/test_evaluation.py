@@ -14,7 +14,7 @@ from torch import nn
 from neurobust import InputError, Report, evaluate
 from neurobust.attacks import BIM, FGSM, PGD, Attack, Distilled, GaussianNoise, Square, Transfer
 from neurobust.evaluation import corruption_accuracy, identity, statistics
-from tests.miniature import Linear
+from tests.miniature import Linear, not_simulated
 from tests.paths import ROOT
 
 
@@ -317,6 +317,7 @@ def test_accuracy_under_noise_is_the_normal_tail_and_leaves_the_headline_alone()
     assert report.robust_accuracy is None
 
 
+@not_simulated
 def test_the_surrogate_breaks_a_model_that_no_trace_can_see_into(cnn, digits):
     hidden = torch.jit.trace(Chaotic(cnn), digits.test[:2][0], check_trace=False)
     report = evaluate(hidden, *digits.test[:40], eps=0.25, unlabelled=digits.train.images, effort=0.2)

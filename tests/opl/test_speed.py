@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from neurobust.data import CIFAR10, module
+from tests.miniature import SIMULATED, not_simulated
 
 
+@not_simulated
 def test_training_runs_where_it_would_compile_but_no_compiler_is_installed(tmp_path, data_root):
     script = (
         "from opl.fast import pixelwise; pixelwise.compiled_devices.add('cpu'); pixelwise._WORTH_COMPILING = 0; "
@@ -47,6 +49,8 @@ def test_the_benchmark_prints_a_row_for_each_task(capsys, monkeypatch, device):
     pytest.importorskip("torchattacks")
     import speed
 
+    if SIMULATED:
+        monkeypatch.setattr("torch.cuda.reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(speed, "_sizes", lambda *_: [(2, 1)])
     monkeypatch.setattr(speed.logging, "disable", lambda level: None)
     monkeypatch.setattr("neurobust.evaluation.schedule.findings_for", lambda *_: [])

@@ -4,7 +4,6 @@ import re
 import shutil
 
 import pytest
-import torch
 from torch.testing import assert_close
 
 import neurobust
@@ -12,7 +11,7 @@ from neurobust.attacks.adversary import Adversary
 from neurobust.data import Npz
 from neurobust.report import Comparison
 from opl import AKOrN, AKOrNClassifier
-from tests.miniature import record_of
+from tests.miniature import on_host, record_of
 from tests.paths import FIXTURES
 
 FORMAT_1 = FIXTURES / "format-1"
@@ -21,7 +20,7 @@ FORMAT_1 = FIXTURES / "format-1"
 @pytest.mark.parametrize("name", ["cnn", "fc", "pcnet", "opl"])
 def test_a_format_1_checkpoint_gives_its_logits_and_resumes(name, cli):
     images, _ = Npz(FORMAT_1 / "noise.npz").contents.train[:4]
-    assert_close(neurobust.load(FORMAT_1 / f"{name}.ckpt")(images), torch.load(FORMAT_1 / "logits.pt")[name])
+    assert_close(neurobust.load(FORMAT_1 / f"{name}.ckpt")(images), on_host(FORMAT_1 / "logits.pt")[name])
     resume = [
         "--ckpt_path",
         FORMAT_1 / f"{name}.ckpt",
@@ -30,19 +29,19 @@ def test_a_format_1_checkpoint_gives_its_logits_and_resumes(name, cli):
         "--trainer.max_epochs",
         2,
     ]
-    assert torch.load(cli("fit", *resume) / "last.ckpt")["epoch"] == 1
+    assert on_host(cli("fit", *resume) / "last.ckpt")["epoch"] == 1
 
 
 def test_a_format_1_pretraining_starts_a_fine_tuning():
     network = AKOrN(2, steps=1, layers=1, in_channels=1, deterministic=True)
     AKOrNClassifier(network, FORMAT_1 / "xphinet.ckpt").start_fresh()
-    stored = torch.load(FORMAT_1 / "xphinet.ckpt")["state_dict"]
+    stored = on_host(FORMAT_1 / "xphinet.ckpt")["state_dict"]
     assert_close(network.stem.weight, stored["xphinet.slow_encoder.backbone.stem.weight"])
 
 
 def test_a_format_1_pretraining_resumes(cli):
     files = ["--ckpt_path", FORMAT_1 / "xphinet.ckpt", "--data.root", FORMAT_1 / "noise.npz"]
-    assert torch.load(cli("fit", *files, "--trainer.max_epochs", 2) / "last.ckpt")["epoch"] == 1
+    assert on_host(cli("fit", *files, "--trainer.max_epochs", 2) / "last.ckpt")["epoch"] == 1
 
 
 def test_a_format_1_report_renders(tmp_path):
@@ -62,16 +61,16 @@ def class_paths(*texts):
 
 def test_the_saved_config_of_a_format_1_fit_repeats_it_and_resumes_it(old_files, cli):
     again = cli("fit", "-c", "fit-config.yaml") / "last.ckpt"
-    assert_close(torch.load(again)["state_dict"], torch.load("fit.ckpt")["state_dict"], rtol=1e-3, atol=1e-5)
+    assert_close(on_host(again)["state_dict"], on_host("fit.ckpt")["state_dict"], rtol=1e-3, atol=1e-5)
     resumed = cli("fit", "-c", "fit-config.yaml", "--ckpt_path", "fit.ckpt", "--trainer.max_epochs", 2) / "best.ckpt"
     model = neurobust.load(resumed)
     assert (model.adversary, model.ema_decay, model.augmentation.shift) == (Adversary(eps=0.1, steps=1), 0.9, 1)
-    assert torch.load(resumed)["global_step"] == 2 * torch.load(again)["global_step"]
+    assert on_host(resumed)["global_step"] == 2 * on_host(again)["global_step"]
 
 
 def test_the_saved_config_of_a_resumed_format_1_run_repeats_it(old_files, cli):
-    run, expected = cli("fit", "-c", "resumed-config.yaml"), torch.load("resumed-stems.pt")
-    saved = torch.load(run / "last.ckpt")
+    run, expected = cli("fit", "-c", "resumed-config.yaml"), on_host("resumed-stems.pt")
+    saved = on_host(run / "last.ckpt")
     assert_close({name: saved["state_dict"][name] for name in expected}, expected)
     assert saved["neurobust"]["format_version"] == 2 and (run / "dynamics-step-2" / "phases.png").is_file()
     assert class_paths(saved["neurobust"]["model"], saved["neurobust"]["data"]) == {

@@ -23,7 +23,7 @@ from neurobust.training import method
 from neurobust.training.optimizers import adam
 from opl import AKOrNClassifier, XPhiNetPretrain
 from pcdefense import PCnetPurifier
-from tests.miniature import QUICK, Linear, tiny_akorn
+from tests.miniature import QUICK, Linear, on_host, tiny_akorn
 
 
 def test_a_narrow_resnet_has_the_same_gradient_in_float32_as_in_float64():
@@ -155,7 +155,7 @@ def test_on_a_cpu_with_bfloat16_only_an_akorn_that_learns_labels_defaults_to_it(
 
 def test_a_given_or_stored_precision_beats_the_default_and_scoring_stays_float32(fit, cli, monkeypatch):
     def precision_of(run):
-        return torch.load(run / "last.ckpt")["neurobust"]["run"]["trainer"]["precision"]
+        return on_host(run / "last.ckpt")["neurobust"]["run"]["trainer"]["precision"]
 
     seen, score = set(), Classifier.score
     monkeypatch.setattr(
@@ -174,10 +174,10 @@ def test_a_given_or_stored_precision_beats_the_default_and_scoring_stays_float32
 def test_a_run_that_max_steps_stops_within_an_epoch_has_a_best_checkpoint_and_resumes(stride, fit, cli):
     limits = ["--trainer.max_epochs", 9, "--trainer.max_steps", 3, "--trainer.check_val_every_n_epoch", stride]
     run = fit("baseline/fc-mnist", *limits, *QUICK, "--monitor", "val/robust_accuracy")
-    for saved in map(torch.load, (run / "best.ckpt", run / "last.ckpt")):
+    for saved in map(on_host, (run / "best.ckpt", run / "last.ckpt")):
         assert (saved["global_step"], saved["neurobust"]["run"]["trainer"]["check_val_every_n_epoch"]) == (3, stride)
     resumed = cli("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 6)
-    assert torch.load(resumed / "last.ckpt")["global_step"] == 6
+    assert on_host(resumed / "last.ckpt")["global_step"] == 6
 
 
 @pytest.mark.parametrize("method", [AKOrNClassifier, XPhiNetPretrain])
