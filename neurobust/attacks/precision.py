@@ -36,7 +36,7 @@ def survives_bfloat16(target: Target, images: Tensor, labels: Tensor) -> bool:
         )
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, TypeError):  # NumPy, for one, has no such type
+    except Exception:  # the model may refuse that type in any way, as NumPy does
         return False
     cosines = F.cosine_similarity(gradient.flatten(1), rough.flatten(1), eps=1e-30)
     return bool((cosines.mean() > 0.95) & ((rough_logits - logits).std() < 0.02 * logits.std()))

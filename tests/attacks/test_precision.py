@@ -61,7 +61,13 @@ class Cancelling(Linear):
         return super().forward(images + 300) - super().forward(torch.full_like(images, 300))
 
 
-@pytest.mark.parametrize(("net", "survives"), [(Linear(3), True), (Cancelling(3), False)])
+class Insisting(Linear):
+    def forward(self, images):
+        assert (logits := super().forward(images)).dtype == torch.float32
+        return logits
+
+
+@pytest.mark.parametrize(("net", "survives"), [(Linear(3), True), (Cancelling(3), False), (Insisting(3), False)])
 def test_bfloat16_is_used_only_where_the_model_survives_it(net, survives, any_bfloat16):
     images, labels = net.problem(16)
     assert precision.survives_bfloat16(Target.of(net, images, 16), images, labels) == survives
