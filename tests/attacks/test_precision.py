@@ -63,7 +63,8 @@ class Cancelling(Linear):
 
 class Insisting(Linear):
     def forward(self, images):
-        assert (logits := super().forward(images)).dtype == torch.float32
+        logits = super().forward(images)
+        assert logits.dtype == torch.float32
         return logits
 
 
