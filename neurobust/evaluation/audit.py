@@ -150,16 +150,17 @@ class Audit:
             for turn, each in enumerate(rounds.RANDOM if self.target.random else rounds.COSTLY):
                 self._round(repairs[turn % len(repairs)] if turn < 2 else self._leading(repairs), each)
             return
-        wider = 2 if self.laps else 1  # a repair's gradient is a rougher guide than an honest one
+        rough = bool(self.laps) or self.state.context.threat.norm.rugged  # a run then says less about the next
+        wider = 2 if rough else 1
         self._round(repairs[0], rounds.OPENING)
         gains, promise = [], math.inf
         for each in rounds.DETERMINISTIC:
             before = gaps_of(self.state)
             gains.append(self._round(repairs[0], replace(each, reach=wider * min(each.reach, promise))))
             # Where longer runs have stopped making progress, only the very closest are worth another.
-            if len(gains) > 1 and not self.laps and len(progress := self._progress(before)):
+            if len(gains) > 1 and not rough and len(progress := self._progress(before)):
                 promise = 6 * float(progress.quantile(0.9)) + 0.005
-        for turn in range(1, 5 if self.laps else 1):  # rough landscapes go on yielding to new starts
+        for turn in range(1, 5 if rough else 1):  # rough landscapes go on yielding to new starts
             if not (any(gains[-5:]) or turn < len(repairs)):
                 break
             gains += [0, self._round(repairs[turn % len(repairs)], Round(100, 0.5, heat=(0.7, 1.4)[turn % 2]))]

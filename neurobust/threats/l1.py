@@ -15,7 +15,7 @@ _STEP = 2.0  # of the pixel with the steepest slope, in ranges of a pixel
 class L1(Norm):
     usual_eps = 12.0
     annealing_heat = 6.0  # an attack spends the budget on the pixels that matter, and a random change on any
-    takes_budgets = True
+    rugged = takes_budgets = True
 
     def size(self, changes: Tensor) -> Tensor:
         return changes.flatten(1).abs().sum(1)

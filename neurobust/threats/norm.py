@@ -19,11 +19,13 @@ class Norm(ABC):
     Attributes:
         usual_eps: The default budget.
         annealing_heat: An annealed backward pass starts at this many times the effect of a random change.
+        rugged: Whether runs from different starts end far apart even on an ordinary network, so that restarts pay.
         takes_budgets: Whether `project` also takes a budget for each image, which makes the `minimal` suite quicker.
     """
 
     usual_eps: ClassVar[float]
     annealing_heat: ClassVar[float] = 1.0
+    rugged: ClassVar[bool] = False
     takes_budgets: ClassVar[bool] = False
 
     @property

@@ -45,7 +45,9 @@ def test_the_audit_in_l1_reaches_the_closed_form(scale, eps, hidden, device):
     net = Linear(3).to(device)
     images = (0.5 + scale * (net.problem(100)[0] - 0.5)).clamp(0, 1)
     labels = net(images).argmax(1)
-    report = evaluate(Behind(torch.Tensor.detach, net) if hidden else net, images, labels, norm="l1", eps=eps)
+    report = evaluate(
+        Behind(torch.Tensor.detach, net) if hidden else net, images, labels, norm="l1", eps=eps, effort=0.3
+    )
     exact = (best_in_l1(net, images, labels, eps) < 0).double().mean().item()
     assert 0.05 < exact < 0.9 and report.robust_accuracy == pytest.approx(exact)
     assert bool(report.findings) == hidden
