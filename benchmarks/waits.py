@@ -19,11 +19,13 @@ import neurobust
 from neurobust.assets import MNIST_SAMPLE
 from neurobust.attacks import PGD, Square
 from neurobust.data import Npz
+from neurobust.data.augmentation import Augmentation
 from neurobust.networks import CNN
 from opl import AKOrN
 from pcdefense import PCnet, PCnetPurifier
 
 _STEPS = 16
+_VIEWS = Augmentation(0.2, 2, True, 1.0, 0.2, True)
 # The host needs the result of these, or its size, or whether they succeeded.
 _READ = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount", "_linalg_check_errors"}
 _READ |= {"_unique2", "unique_dim", "unique_consecutive", "_linalg_eigh", "_linalg_svd"}
@@ -126,7 +128,7 @@ KINDS: dict[str, Callable[[], float]] = {
     "PCnet pass": lambda: _pass(_pcnet(1, 4, 4), "purify"),
     "PGD step through a PCnet": lambda: _attack_step(lambda steps: PGD(steps=steps), _pcnet(1, 4, 4)),
     "AKOrN pass": lambda: _pass(AKOrN(2, steps=1, in_channels=1), "forward"),
-    "training step": lambda: _training_step(neurobust.Classifier(CNN(channels=(2,), hidden=(4,)))),
+    "training step": lambda: _training_step(neurobust.Classifier(CNN(channels=(2,), hidden=(4,)), augmentation=_VIEWS)),
     "PCnet training step": lambda: _training_step(PCnetPurifier(network=_pcnet(1, 28, 28))),
 }
 

@@ -67,12 +67,16 @@ class Student(nn.Module):
         device, steps = self.by_region.weight.device, math.ceil(examples / _BATCH_SIZE)
         optimizer = torch.optim.AdamW(self.parameters(), _LEARNING_RATE, weight_decay=0.05, fused=True)
         self.train()
+
+        def placed(rows: Tensor) -> Tensor:
+            return rows.to(device, non_blocking=True).float()
+
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / 20, 1) * (1 - step / steps)
             batch = torch.randint(len(images), (_BATCH_SIZE,))
-            logits, by_position = self._scores(images[batch].to(device, torch.float32))
-            loss = F.mse_loss(logits, answers[batch].to(device))
-            (loss if maps is None else loss + _MAP_WEIGHT * F.mse_loss(by_position, maps[batch].to(device))).backward()
+            logits, by_position = self._scores(placed(images[batch]))
+            loss = F.mse_loss(logits, placed(answers[batch]))
+            (loss if maps is None else loss + _MAP_WEIGHT * F.mse_loss(by_position, placed(maps[batch]))).backward()
             optimizer.step()
             optimizer.zero_grad()
         return {name: weight.cpu() for name, weight in self.eval().state_dict().items()}

@@ -122,7 +122,7 @@ def test_the_stated_share_of_a_batch_changes(setting, share):
 
 
 def test_jitter_matches_torchvision_in_each_images_own_order(images):
-    chains = colour.draw_jitter(len(images), 0.8, CPU)
+    chains = colour.draw_jitter(len(images), 0.8)
     scalings = [reference.adjust_brightness, reference.adjust_contrast, reference.adjust_saturation]
     expected = []
     for image, order, amounts in zip(images, chains.choices.tolist(), chains.amounts.tolist(), strict=True):
@@ -141,7 +141,7 @@ def test_hue_matches_torchvision_round_the_whole_circle(images):
 def test_jitter_is_distributed_as_torchvisions():
     jitter = transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)
     draws = [jitter.get_params(jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue) for _ in range(2000)]
-    orders, amounts = colour.draw_jitter(24_000, 1.0, CPU)
+    orders, amounts = colour.draw_jitter(24_000, 1.0)
     factors = amounts.gather(1, orders.argsort(dim=1)) + torch.tensor([1, 1, 1, 0])
     assert_same_distribution(factors, torch.tensor([draw[1:] for draw in draws]))
     assert_close(orders.unique(dim=0, return_counts=True)[1], torch.full((24,), 1000), atol=130, rtol=0)
@@ -158,7 +158,7 @@ def test_each_augmix_operation_matches_torchvision_at_each_magnitude(images, ope
 
 
 def test_augmix_is_the_weighted_sum_of_each_image_and_its_own_chains(images):
-    mixture = augmix.draw_mixture(len(images), CPU)
+    mixture = augmix.draw_mixture(len(images))
     copies = []
     for row, (choices, amounts) in enumerate(zip(*mixture.chains, strict=True)):
         image = images[row // 3]
@@ -183,7 +183,7 @@ def test_augmix_draws_are_distributed_as_torchvisions(monkeypatch):
         transforms.AugMix()(image)
     theirs = torch.tensor(steps)
 
-    (choices, amounts), weights = augmix.draw_mixture(10_000, CPU)
+    (choices, amounts), weights = augmix.draw_mixture(10_000)
     used = choices != SKIP
     assert used.float().mean(0).tolist() == pytest.approx([depths[d] / 3000 for d in (1, 2, 3)], abs=0.03)
     assert_same_distribution(choices[used][:, None], theirs[:, :1])

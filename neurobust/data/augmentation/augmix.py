@@ -42,8 +42,9 @@ class Mixture(NamedTuple):
     weights: Tensor
 
 
-def draw_mixture(count: int, device: torch.device) -> Mixture:
+def draw_mixture(count: int) -> Mixture:
     """Draw chains of one to three operations, a uniform weight for the original, and a uniform split of the rest."""
+    device = "cpu"
     table = torch.tensor(list(AMOUNTS.values()), dtype=torch.float32, device=device)
     choices, levels = (torch.randint(size, (count * WIDTH, MAX_DEPTH), device=device) for size in table.shape)
     last = torch.randint(MAX_DEPTH, (count * WIDTH, 1), device=device)
@@ -58,7 +59,7 @@ def draw_mixture(count: int, device: torch.device) -> Mixture:
 def mix(images: Tensor, mixture: Mixture) -> Tensor:
     """Apply a draw of ``draw_mixture``."""
     copies = apply_chains_(images.repeat_interleave(WIDTH, dim=0), mixture.chains, list(AMOUNTS))
-    original, *weights = mixture.weights[..., None, None, None].unbind(1)
+    original, *weights = mixture.weights.to(images.device, non_blocking=True)[..., None, None, None].unbind(1)
     mixed = images * original
     for index, weight in enumerate(weights):
         mixed.addcmul_(copies[index::WIDTH], weight)

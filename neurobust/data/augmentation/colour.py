@@ -49,9 +49,9 @@ def greyscale_(images: Tensor, chosen: Tensor) -> Tensor:
 JITTER = (brightness, contrast, saturation, hue)
 
 
-def draw_jitter(count: int, probability: float, device: torch.device) -> Chains:
+def draw_jitter(count: int, probability: float) -> Chains:
     """Draw an order of ``JITTER`` for each image, with changes of up to 0.4, or 0.1 of a turn for the hue."""
-    keys, amounts, coins = torch.rand(3, count, len(JITTER), dtype=torch.float32, device=device)
+    keys, amounts, coins = torch.rand(3, count, len(JITTER), dtype=torch.float32, device="cpu")
     order = keys.argsort(dim=1)
     limits = torch.full_like(amounts, 0.4).masked_fill(order == JITTER.index(hue), 0.1)
     return Chains(order.masked_fill(coins[:, :1] >= probability, SKIP), (2 * amounts - 1) * limits)

@@ -41,7 +41,7 @@ class Augmentation:
                 raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)}.")
 
     def __call__(self, images: Tensor) -> Tensor:
-        """Augment float NCHW images in [0, 1], drawing from the global generator of their device.
+        """Augment float NCHW images in [0, 1], drawing from torch's global generators.
 
         The arithmetic is float32 and uses no operation that autocast lowers. The input is never modified.
         """
@@ -64,11 +64,11 @@ class Augmentation:
         if view is images:
             view = view.clone()
         if self.jitter_probability:
-            colour.jitter_(view, colour.draw_jitter(count, self.jitter_probability, device))
+            colour.jitter_(view, colour.draw_jitter(count, self.jitter_probability))
         if self.greyscale_probability:
             colour.greyscale_(view, coins(self.greyscale_probability))
         if self.augmix:
-            view = augmix.mix(view, augmix.draw_mixture(count, device))
+            view = augmix.mix(view, augmix.draw_mixture(count))
         return view.clamp_(0, 1).to(images.dtype)
 
 
