@@ -18,6 +18,8 @@ from neurobust.report.page import Page
 from neurobust.runtime.jobs import from_every_rank
 from neurobust.storage.files import new_folder
 
+UNFINISHED = ".unfinished"
+
 
 class ImageCallback(Callback):
     """Hands `use` the first images of every validation and test, and in fit of those that are due.
@@ -25,11 +27,13 @@ class ImageCallback(Callback):
     Attributes:
         images: How many. None is all, or `images_in_fit`.
         every_n_epochs: In fit, they are due after every this many epochs and at the last validation. 0 is never.
+        resume_dir: Where one whose work is long keeps the finished parts, so that it can go on after a kill.
     """
 
     images: int | None = None
     images_in_fit: int | None = None
     every_n_epochs: int | None = 0
+    resume_dir: str | Path | None = None
     _seen: "FirstImages | None" = None
 
     def check(self, model: LightningModule, fitting: bool = False) -> None:
@@ -50,6 +54,10 @@ class ImageCallback(Callback):
     def use_stored(self, trainer: Trainer, model: LightningModule, images: ImageStore, labels: Tensor) -> None:
         """Override this in place of `use` if the images need not all be in memory."""
         self.use(trainer, model, images[:], labels)
+
+    def unfinished(self, trainer: Trainer) -> str | Path:
+        """`resume_dir`, or its default under this Trainer."""
+        return self.resume_dir or Path(trainer.default_root_dir, UNFINISHED)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.check(pl_module, stage == TrainerFn.FITTING)

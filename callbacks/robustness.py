@@ -220,7 +220,7 @@ class Robustness(ImageCallback):
             self.seed,
             data.pool() if data else None,
             subject=replace(subject_of(trainer, model, self.name), command=self.command),
-            resume_dir=None if fitting else self.resume_dir or Path(trainer.default_root_dir, ".unfinished"),
+            resume_dir=None if fitting else self.unfinished(trainer),
             distributed=distributed,
             progress=trainer.progress_bar_callback is not None,
             **self._always,

@@ -13,6 +13,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_only
 
 from neurobust.callbacks import Robustness
+from neurobust.callbacks.batches import UNFINISHED, ImageCallback
 from neurobust.callbacks.best import BestCheckpoint
 from neurobust.callbacks.last_step import ValidateLastStep
 from neurobust.data import ImageData
@@ -72,8 +73,10 @@ def callbacks_for(built: Namespace, data: ImageData, fitting: bool, folder: Path
     if fitting and robustness.mean is not None:
         raise InputError("fit trains on images in [0, 1], so robustness.mean and std are for validate alone.")
     if asked:
-        robustness.resume_dir = robustness.resume_dir or folder.parent / ".unfinished"
         callbacks.append(robustness)
+    for each in callbacks:
+        if isinstance(each, ImageCallback):  # the next try has another run folder
+            each.resume_dir = each.resume_dir or folder.parent / UNFINISHED
     if built.knn.images and built.knn.suits(model, data):
         callbacks.append(built.knn)
     elif "knn" in monitor:

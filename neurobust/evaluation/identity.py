@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
+from importlib.metadata import version
 from numbers import Number
 from typing import Any
 
@@ -51,6 +52,14 @@ def digest(*parts: Any) -> str:
 
     add(parts)
     return total.hexdigest()[:20]
+
+
+def of_jobs(context: Context, *settings: Any) -> str:
+    """Covers all that the result of a job depends on, given the settings that decide which jobs run."""
+    target, work = context.target, context.work
+    inputs = (target.model, behaviour(context), context.images, context.labels, context.targets, context.pool)
+    machine = (target.habits.batch_dependent and target.batch_size, work.ranks, work.device.type)
+    return digest(inputs, context.threat, work.seed, settings, machine, version("neurobust"), str(torch.__version__))
 
 
 def attributes(model: nn.Module) -> list[str]:

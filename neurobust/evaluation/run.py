@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from importlib.metadata import version
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -154,13 +153,8 @@ def evaluate(
 
 
 def _key(context: Context, schedule: Schedule) -> str:
-    """Covers all that the result of a job depends on."""
-    target, work = context.target, context.work
-    inputs = (target.model, identity.behaviour(context), context.images, context.labels, context.targets, context.pool)
-    settings = (context.threat, schedule.suite, schedule.effort, schedule.draws, work.seed)
     sweeps = (schedule.budgets, schedule.steps, schedule.deviations)
-    machine = (target.habits.batch_dependent and target.batch_size, work.ranks, work.device.type)
-    return identity.digest(inputs, settings, sweeps, machine, version("neurobust"), str(torch.__version__))
+    return identity.of_jobs(context, schedule.suite, schedule.effort, schedule.draws, sweeps)
 
 
 def _with_origins(subject: Subject, sample: Sample) -> Subject:

@@ -130,10 +130,15 @@ class Page(ABC):
 
 @dataclass(repr=False, eq=False)
 class RecordPage(Page, Generic[_Typed]):
-    """A page that is made from one typed record alone, which it saves as JSON."""
+    """A page that is made from one typed record alone, which it saves as JSON.
+
+    Attributes:
+        on_saved: Called once, after `save` has first written everything.
+    """
 
     schema: ClassVar[Any]
     typed: _Typed
+    on_saved: Callable[[], object] | None = field(default=None, kw_only=True)
 
     @property
     def record(self) -> dict[str, Any]:
@@ -142,6 +147,13 @@ class RecordPage(Page, Generic[_Typed]):
 
     def _files(self) -> Iterator[tuple[str, Contents]]:
         yield f"{self.kind}.json", json.dumps(self.record, indent=1).encode()
+
+    def save(self, folder: str | Path) -> Path:
+        page = super().save(folder)
+        finish, self.on_saved = self.on_saved, None
+        if finish:
+            finish()
+        return page
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -1,7 +1,7 @@
 """The result of one evaluation."""
 
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,13 +27,11 @@ class Report(RecordPage[Evaluation]):
         adversarial: Each image's worst case, on the CPU or on disk: the images behind `robust_accuracy`. `load` leaves
             it None.
         labels: Their true classes.
-        on_saved: Called once, after `save` has first written everything.
     """
 
     schema = Evaluation
     adversarial: Tensor | ImageStore | None = None
     labels: Tensor | None = None
-    on_saved: Callable[[], object] | None = None
 
     @property
     def per_image(self) -> dict[str, list[Any]] | None:
@@ -140,9 +138,6 @@ class Report(RecordPage[Evaluation]):
         page = super().save(folder)
         for name in foreign:
             (folder / name).unlink()
-        finish, self.on_saved = self.on_saved, None
-        if finish:
-            finish()
         return page
 
     def _is_saved_in(self, folder: Path) -> bool:

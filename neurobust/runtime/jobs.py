@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any, Protocol, TypeVar
@@ -25,6 +26,20 @@ class Store(Protocol):
     def get(self, key: str) -> dict[str, Any] | None: ...
 
     def put(self, key: str, record: dict[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Part:
+    """A named part of a store, so that several `Work`s can share it."""
+
+    store: Store
+    name: str
+
+    def get(self, key: str) -> dict[str, Any] | None:
+        return self.store.get(f"{self.name}-{key}")
+
+    def put(self, key: str, record: dict[str, Any]) -> None:
+        self.store.put(f"{self.name}-{key}", record)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from neurobust.errors import InputError
 from neurobust.evaluation import Subject, identity, statistics
 from neurobust.inspection.context import Array, attacking
 from neurobust.report.record import Data
-from neurobust.runtime.settings import at_least, describe, recorded
+from neurobust.runtime.jobs import Part
+from neurobust.runtime.settings import at_least, describe, recorded, without
+from neurobust.storage.jobs import SavedJobs
 from pcdefense import filters
 from pcdefense.purifier import PCnetPurifier
 from pcdefense.study import counts, pictures
@@ -51,6 +54,8 @@ class Study(ImageCallback):
         noise: The deviation of the noise baseline.
         seed: Fixes the choice of images and every other random one.
         batch_size: The most images in one pass. The default is 128 on a CPU and 512 on a GPU, fewer if they are large.
+        resume_dir: Keeps finished work until the result is saved, so that the same study goes on after a kill. Under
+            a Trainer, the default is .unfinished in its default_root_dir.
 
     Attributes:
         report: The latest result.
@@ -78,6 +83,7 @@ class Study(ImageCallback):
         noise: float = 0.1,
         seed: int = 0,
         batch_size: int | None = None,
+        resume_dir: str | Path | None = None,
     ) -> None:
         at_least(1, right_images=right_images, confident_images=confident_images, adaptive_images=adaptive_images)
         at_least(1, targets=targets, batch_size=batch_size)
@@ -100,7 +106,12 @@ class Study(ImageCallback):
             "threshold at 0.5": filters.Threshold(),
             "Gaussian noise": filters.Noise(noise),
         }
+        self.resume_dir = resume_dir
         self.report: StudyReport | None = None
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return without(describe(self)["init_args"], "resume_dir")
 
     def check(self, model: nn.Module, fitting: bool = False) -> None:
         if fitting:
@@ -118,15 +129,20 @@ class Study(ImageCallback):
         subject: Subject | None = None,
         distributed: bool = False,
         progress: bool = True,
+        resume_dir: str | Path | None = None,
     ) -> StudyReport:
         """The study without a Trainer. The arguments are those of `neurobust.evaluate`."""
         self.check(model)
-        subject = subject or Subject()
+        subject, resume_dir = subject or Subject(), resume_dir or self.resume_dir
         lend = partial(
             attacking, seed=self.seed, batch_size=self.batch_size, distributed=distributed, progress=progress
         )
         with lend(model, images, labels, self.threat) as whole:
             lent: Any = whole.target.model
+            saved = None
+            if resume_dir is not None:
+                key = identity.of_jobs(whole, self._settings, self.baselines)
+                saved = whole.work.store = SavedJobs(Path(resume_dir).expanduser() / key)
             names = subject.names_of(whole.target.num_classes)
             bench, work = Bench(whole, lent.classifier, lent.network, self.baselines), whole.work
             order = work.once("order", lambda: torch.randperm(len(whole.labels)))
@@ -143,6 +159,7 @@ class Study(ImageCallback):
                 adaptive = []
                 for threat in self.adaptive_threats:
                     with lend(models[name], *sample, threat) as context:
+                        context.work.store = saved and Part(saved, identity.digest(name, threat))
                         adaptive.append(Adaptive(**adaptive_accuracy(context, self.effort)))
                 clean = statistics.estimate(bench.clean.defended[name] == whole.labels)
                 return Defence(name=name, clean=clean, adaptive=adaptive)
@@ -157,7 +174,7 @@ class Study(ImageCallback):
                     weights_in_use=model.weights_in_use,
                 ),
                 data=Data(name=subject.data, split=subject.split, images=len(whole.labels)),
-                settings=describe(self)["init_args"],
+                settings=self._settings,
                 threat=str(self.threat),
                 adaptive_images=len(sample[1]),
                 own_accuracy=None if (own := bench.clean.own) is None else statistics.estimate(own == whole.labels),
@@ -165,7 +182,7 @@ class Study(ImageCallback):
                 attacks=attacks,
                 examples=shown,
             )
-        return StudyReport(record)
+        return StudyReport(record, on_saved=saved.delete if saved and work.rank == 0 else None)
 
     def _examples(self, bench: Bench, order: Tensor) -> Iterator[Examples]:
         groups = {ALL: order}
@@ -181,5 +198,6 @@ class Study(ImageCallback):
 
     def use(self, trainer: Trainer, model: Any, images: Tensor, labels: Tensor) -> None:
         distributed, progress = trainer.world_size > 1, trainer.progress_bar_callback is not None
-        self.report = self.run(model, images, labels, subject_of(trainer, model), distributed, progress)
+        subject = subject_of(trainer, model)
+        self.report = self.run(model, images, labels, subject, distributed, progress, self.unfinished(trainer))
         publish(trainer, self.report)

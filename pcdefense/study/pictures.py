@@ -1,6 +1,7 @@
 """Follows single examples from the clean image, through the attack, to the end of purification."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +14,17 @@ _RESTORED, _NOT_RESTORED = 3, 1
 _POINTS_OF_THE_ATTACK = 21
 
 
-def of(bench: Bench, examples: Examples, class_names: Sequence[str]) -> list[Story]:
-    """Figures 3, 12, 18 and 19 for the first examples that are restored and that are not, each of another image."""
+def of(bench: Bench, examples: Examples, class_names: Sequence[str]) -> list[dict[str, Any]]:
+    """Figures 3, 12, 18 and 19 for the first examples that are restored and that are not, each of another image.
+
+    Each is a `Story` as plain data, as the result of a job must be.
+    """
     restored, chosen = examples.right_behind(bench.name), list[int]()
     for kind, count in ((restored, _RESTORED), (~restored, _NOT_RESTORED)):
         for _ in range(count):
             unused = ~torch.isin(examples.origins, examples.origins[chosen])
             chosen += torch.where(examples.turned & kind & unused)[0][:1].tolist()
-    return [_follow(bench, examples, row, class_names) for row in chosen]
+    return [_follow(bench, examples, row, class_names).model_dump() for row in chosen]
 
 
 @torch.no_grad()
