@@ -29,7 +29,7 @@ from evaluator import Bench, timed
 
 import neurobust
 from neurobust.assets import MNIST_SAMPLE
-from neurobust.cli import reproduce, steps
+from neurobust.cli import steps
 from neurobust.data import Npz
 from neurobust.storage.files import replacing
 from opl.paper import TABLES
@@ -162,13 +162,13 @@ class Session:
         epochs = 1 if self.options.tiny else self._epochs(width)
         name, model = f"opl-{width}-channels-{epochs}-epochs", f"--model.network.channels {width} {size.akorn}"
         fit = [*model.split(), "--trainer.max_epochs", str(epochs), *self.fit]
-        figures = {figure.evaluation.name.lower(): figure for figure in TABLES["opl/table-2"] if figure.model.pretrain}
+        figures = {figure.evaluation.name.lower(): figure for figure in TABLES["opl/table-2"] if figure.model.source}
         for kind, figure in figures.items():
             if self._read(record := f"recipe/{name}/{kind}/report"):
                 continue
             words = f"--robustness.images {size.images} {size.validate} {size.protocol * (kind != 'audit')}".split()
-            further = {"fit": fit, "pretrain": [], "finetune": [], "validate": [*words, *self.fit[:4]]}
-            last = reproduce._validation(figure, 0, self.options.runs, self.data, further)
+            further = {"fit": fit, "validate": [*words, *self.fit[:4]]}
+            last = steps.last_step(figure, 0, self.options.runs, self.data, further)
             yield from self._commands(last)
             (trained,) = (word for word in last.words if isinstance(word, steps.Step))
             bundle(trained.checkpoint, weights := self.options.runs / f"{name}.ckpt", half="")

@@ -1,33 +1,15 @@
 """The OPL paper's tables as data: the commands behind each figure, and the figure that it prints."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from neurobust.papers import Evaluation, Figure, Model
 
 
-class Model(NamedTuple):
+def _model(name: str, pretrain: str | None, finetune: str) -> Model:
     """The arguments of `fit` for each stage. A model without pretraining has None."""
-
-    name: str
-    pretrain: str | None
-    finetune: str
-
-
-class Evaluation(NamedTuple):
-    """The arguments of `validate`. With a `source`, that model's checkpoint follows them."""
-
-    name: str
-    arguments: str
-    source: Model | None = None
-
-
-class Figure(NamedTuple):
-    """One accuracy, by its name in `neurobust report`'s details, and the paper's percentage if it gives one."""
-
-    model: Model
-    evaluation: Evaluation
-    name: str
-    paper: str | None = None
-    seeds: int = 1
+    if pretrain is None:
+        return Model(name, "finetune", finetune)
+    return Model(name, "finetune", f"{finetune} --model.pretrained", Model(name, "pretrain", pretrain))
 
 
 def _variant(name: str, pretrain: int = 400, finetune: int = 400, both: str = "", first: str = "") -> Model:
@@ -37,14 +19,14 @@ def _variant(name: str, pretrain: int = 400, finetune: int = 400, both: str = ""
         return " ".join(filter(None, [f"-c {preset}", both, more, f"--trainer.max_epochs {epochs}" * (epochs != 400)]))
 
     first_stage = stage("opl/pretrain-cifar10", pretrain, first) if pretrain else None
-    return Model(name, first_stage, stage("opl/finetune-cifar10", finetune, ""))
+    return _model(name, first_stage, stage("opl/finetune-cifar10", finetune, ""))
 
 
 _OPL, _AKORN = _variant("OPL"), _variant("AKOrN", pretrain=0)
-_OPL_100 = Model("OPL, CIFAR-100", "-c opl/pretrain-cifar100", "-c opl/finetune-cifar100")
-_RESNET = Model("ResNet-50", None, "-c baseline/resnet50-cifar10")
-_PHINET = Model("X-PhiNet + ResNet-50", "-c opl/pretrain-cifar10 -c opl/resnet50", _RESNET.finetune)
-_ON_A_CPU = Model("OPL by the CPU recipe, not the paper's", "-c opl/pretrain-v2", "-c opl/finetune-v2")
+_OPL_100 = _model("OPL, CIFAR-100", "-c opl/pretrain-cifar100", "-c opl/finetune-cifar100")
+_RESNET = _model("ResNet-50", None, "-c baseline/resnet50-cifar10")
+_PHINET = _model("X-PhiNet + ResNet-50", "-c opl/pretrain-cifar10 -c opl/resnet50", _RESNET.arguments)
+_ON_A_CPU = _model("OPL by the CPU recipe, not the paper's", "-c opl/pretrain-v2", "-c opl/finetune-v2")
 
 _RAND = Evaluation("AutoAttack-rand", "-c eval/autoattack-rand")
 _RAND_8 = Evaluation("AutoAttack-rand, 8 draws", "-c eval/autoattack-rand -c eval/draws-8")

@@ -9,9 +9,11 @@ from neurobust.errors import InputError
 
 _NO_ROOM_OR_RIGHT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 _STEPS = {
-    "fit": "both stages of training",
-    "pretrain": "pretraining",
-    "finetune": "training on labels",
+    "fit": "every stage of training",
+    "pretrain": "OPL's pretraining",
+    "finetune": "OPL's training on labels",
+    "classifier": "training the PCnet paper's classifiers",
+    "purifier": "fitting a purifier",
     "validate": "each evaluation",
 }
 
@@ -32,8 +34,8 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("paths", nargs="+", metavar="DIR", help="folders to search for report.json, or such files")
     report.add_argument("--out", default="runs/comparison", help="folder to write; if it is in use, a number is added")
     paper = commands.add_parser("reproduce", help="rerun a table of a paper, as in: reproduce opl/table-5")
-    paper.add_argument("table", help="its name, such as opl/table-1 or opl/figure-3; a miss lists them")
-    paper.add_argument("--out", default="runs/opl", help="folder of the runs; finished ones are used again")
+    paper.add_argument("table", help="its name, such as opl/table-1 or pcnet/mnist; a miss lists them")
+    paper.add_argument("--out", help="folder of the runs, runs/opl or runs/pcnet; finished ones are used again")
     paper.add_argument("--data.root", dest="data_root", metavar="DIR", help="where the data is")
     paper.add_argument("--seeds", type=int, help="models to train for each figure; the default is the paper's number")
     paper.add_argument("--dry_run", action="store_true", help="list the commands still to run, and the figures so far")

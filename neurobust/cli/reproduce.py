@@ -1,34 +1,20 @@
 """`reproduce`: runs the commands behind a paper's table, and sets our figures beside the paper's."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from neurobust.cli.steps import Step
+from neurobust.cli.steps import Step, last_step
 from neurobust.errors import InputError
+from neurobust.papers import Figure, Model
 from neurobust.report import Comparison, Report, tables
-from neurobust.report.grouping import figures_of
+from neurobust.report.page import RecordPage
 from neurobust.runtime.settings import at_least, one_of
 from neurobust.storage.files import new_folder
-from opl.paper import TABLES, Figure, Model
+from opl import paper as opl
+from pcdefense import paper as pcnet
 
-
-def _validation(figure: Figure, seed: int, root: Path, data: list[str], further: Mapping[str, list[str]]) -> Step:
-    """The last step of a figure. `data` says where the data is, and `further` has the user's arguments by step."""
-
-    def fit(stage: str, arguments: str, *more: str | Step) -> Step:
-        given = (*data, "--seed_everything", str(seed), *further["fit"], *further[stage])
-        return Step(root, stage, ("fit", *arguments.split(), *more, *given))
-
-    def trained(model: Model) -> Step:
-        if model.pretrain is None:
-            return fit("finetune", model.finetune)
-        return fit("finetune", model.finetune, "--model.pretrained", fit("pretrain", model.pretrain))
-
-    words: list[str | Step] = ["validate", "--ckpt_path", trained(figure.model), *figure.evaluation.arguments.split()]
-    if figure.evaluation.source is not None:
-        words.append(trained(figure.evaluation.source))
-    return Step(root, "validate", (*words, *further["validate"]))
+TABLES = opl.TABLES | pcnet.TABLES
 
 
 def _words(name: str, text: str) -> list[str]:
@@ -41,51 +27,77 @@ def _words(name: str, text: str) -> list[str]:
         raise InputError(f"--{name} cannot be split into arguments: {error}.") from error
 
 
-def _row(figure: Figure, reports: Sequence[Report], changes: str) -> tables.Row:
-    measured = [each[figure.name] for report in reports if figure.name in (each := figures_of(report.typed))]
-    checked = any(report.typed.checked for report in reports)
+def _stages(*models: Model | None) -> Iterator[str]:
+    for model in filter(None, models):
+        yield from (model.stage, *_stages(model.source))
+
+
+def _further(table: str, changes: Mapping[str, str]) -> dict[str, list[str]]:
+    """The user's arguments by step. It refuses those that no step of this table would get."""
+    stages = {stage for each in TABLES[table] for stage in _stages(each.model, each.evaluation.source)}
+    for name, text in changes.items():
+        if text and name not in ("fit", "validate", *stages):
+            known = ", ".join(f"--{stage}" for stage in sorted(stages))
+            raise InputError(f"{table} has no step for --{name}. Its training takes {known} or --fit.")
+    return {name: _words(name, text) for name, text in changes.items()}
+
+
+def _row(figure: Figure, pages: Sequence[RecordPage], changes: str) -> tables.Row:
+    measured = [each[figure.name] for page in pages if figure.name in (each := figure.evaluation.read(page.typed))]
+    checked = [page for page in pages if isinstance(page, Report) and page.typed.checked]
     return {
         "model": figure.model.name,
         "evaluation": figure.evaluation.name,
         "figure": figure.name,
         "paper": figure.paper,
-        "ours %": tables.spread(measured),
+        f"ours {figure.unit}": tables.spread(each.value / 100 for each in measured),
         "runs": len(measured),
-        "images": reports[0].typed.data.images if reports else None,
-        "warnings": sum(len(report.warnings) for report in reports) if checked else None,
+        "images": measured[0].images if measured else None,
+        "warnings": sum(len(report.warnings) for report in checked) if checked else None,
         "settings": changes or None,
     }
 
 
+def _save(rows: Sequence[tables.Row], pages: Mapping[Step, RecordPage], folder: Path) -> None:
+    """Reports are compared on one page. Any other kind keeps its own."""
+    tables.save(rows, folder / "paper")
+    print(f"\nTable: {folder / 'paper.md'}")
+    if reports := [page for page in pages.values() if isinstance(page, Report)]:
+        print(f"Report: {Comparison(reports).save(folder)}")
+    for step, page in pages.items():
+        if not isinstance(page, Report):
+            print(f"{page.kind.capitalize()}: {page.save(folder / step.folder.name)}")
+
+
 def reproduce(
-    table: str, out: str, data_root: str | None, seeds: int | None, changes: Mapping[str, str], dry_run: bool
+    table: str, out: str | None, data_root: str | None, seeds: int | None, changes: Mapping[str, str], dry_run: bool
 ) -> None:
     """Runs, or with `dry_run` only lists, the steps that have not finished, and prints the table."""
     one_of(TABLES, table=table)
     at_least(1, seeds=seeds)
+    paper, _, name = table.partition("/")
     data = [] if data_root is None else ["--data.root", str(Path(data_root).expanduser().resolve())]
-    root, further = Path(out).expanduser(), {name: _words(name, text) for name, text in changes.items()}
+    root, further = Path(f"runs/{paper}" if out is None else out).expanduser(), _further(table, changes)
     validations = {
-        each: [_validation(each, k, root, data, further) for k in range(seeds or each.seeds)] for each in TABLES[table]
+        each: [last_step(each, k, root, data, further) for k in range(seeds or each.seeds)] for each in TABLES[table]
     }
-    waiting = {step.folder: step for steps in validations.values() for last in steps for step in last.outstanding()}
+    lasts = {step: figure for figure, steps in validations.items() for step in steps}
+    waiting = {step.folder: step for last in lasts for step in last.outstanding()}
     for number, step in enumerate(waiting.values(), 1):
         print(f"# {number} of {len(waiting)}\n{step}", flush=True)
         if not dry_run:
             step.run()
 
-    changed = " ".join(f"--{name} {shlex.quote(text)}" for name, text in changes.items() if text)
-    rows, reports = [], {}
-    for figure, steps in validations.items():
-        for step in steps:
-            if step not in reports and (report := step.report):
-                report.typed.name, reports[step] = figure.model.name, report
-        rows.append(_row(figure, [reports[step] for step in steps if step in reports], changed))
-    rows = tables.without_empty_columns(rows)
+    pages = {step: page for step in lasts if (page := step.report)}
+    for step, page in pages.items():
+        if isinstance(page, Report):
+            page.typed.name = lasts[step].model.name
+    changed = " ".join(f"--{option} {shlex.quote(text)}" for option, text in changes.items() if text)
+    rows = tables.without_empty_columns(
+        [_row(each, [pages[step] for step in steps if step in pages], changed) for each, steps in validations.items()]
+    )
     print(f"\n{tables.as_text(rows)}")
     if changed:
         print(f"\nOurs are not at the paper's settings: {changed}")
     if not dry_run:
-        folder = new_folder(root / table.rpartition("/")[2])
-        tables.save(rows, folder / "paper")
-        print(f"\nReport: {Comparison(list(reports.values())).save(folder)}")
+        _save(rows, pages, new_folder(root / name))

@@ -5,14 +5,17 @@ import json
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from neurobust.cli.arguments import CommandLine
 from neurobust.errors import InputError
+from neurobust.papers import Figure, Model
 from neurobust.report import Report
+from neurobust.report.page import RecordPage
 
 
 def launch(words: Sequence[str]) -> None:
@@ -23,11 +26,15 @@ def launch(words: Sequence[str]) -> None:
 
 @dataclass(frozen=True)
 class Step:
-    """One `fit` or `validate` under `root`. Another step among its words stands for that step's checkpoint."""
+    """One `fit` or `validate` under `root`. Another step among its words stands for that step's checkpoint.
+
+    A `validate` has finished once it has left a `page` of this kind.
+    """
 
     root: Path
     kind: str
     words: tuple["str | Step", ...]
+    page: type[RecordPage] = Report
 
     @property
     def folder(self) -> Path:
@@ -43,11 +50,11 @@ class Step:
         return self.folder / "final.ckpt"
 
     @property
-    def report(self) -> Report | None:
-        """One that Ctrl-C cut short does not count."""
-        found = self._newest("report.json")
-        report = None if found is None else Report.load(found)
-        return None if report is None or report.typed.stopped == "interrupted" else report
+    def report(self) -> Any:
+        """The `page` that it left, or None. One that Ctrl-C cut short does not count."""
+        found = self._newest(f"{self.page.kind}.json")
+        report = None if found is None else self.page.load(found)
+        return None if isinstance(report, Report) and report.typed.stopped == "interrupted" else report
 
     @property
     def done(self) -> bool:
@@ -74,7 +81,23 @@ class Step:
         if trained := self._newest("last.ckpt"):
             trained.replace(self.checkpoint)
         if not self.done:
-            raise InputError(f"The command above left neither a last.ckpt nor a report in {self.folder}.")
+            raise InputError(f"The command above left neither a last.ckpt nor a {self.page.kind} in {self.folder}.")
 
     def _newest(self, name: str) -> Path | None:
         return max(self.folder.glob(f"*/{name}"), key=lambda path: path.stat().st_mtime, default=None)
+
+
+def last_step(figure: Figure, seed: int, root: Path, data: Sequence[str], further: Mapping[str, Sequence[str]]) -> Step:
+    """The `validate` that measures a figure. `data` says where the data is, and `further` has more arguments for
+    every `fit`, for the fits of one stage, and for `validate`."""
+
+    def checkpoint_of(model: Model | None) -> list[Step]:
+        if model is None:
+            return []
+        given = (*data, "--seed_everything", str(seed), *further.get("fit", ()), *further.get(model.stage, ()))
+        return [Step(root, model.stage, ("fit", *model.arguments.split(), *checkpoint_of(model.source), *given))]
+
+    evaluation = figure.evaluation
+    words: list[str | Step] = ["validate", "--ckpt_path", *checkpoint_of(figure.model), *evaluation.arguments.split()]
+    words += [*checkpoint_of(evaluation.source), *further.get("validate", ())]
+    return Step(root, "validate", tuple(words), evaluation.page)

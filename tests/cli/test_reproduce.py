@@ -8,11 +8,15 @@ import pytest
 
 from neurobust import InputError, Report
 from neurobust.cli import main, steps
+from neurobust.cli.reproduce import TABLES
 from neurobust.configs import presets
 from neurobust.data.published import CORRUPTIONS
 from neurobust.evaluation.suites import PROTOCOLS
-from opl.paper import TABLES
+from neurobust.report.record import Estimate
+from pcdefense.study import StudyReport, callback
 from tests.miniature import on_host
+
+UNATTACKED = {"threat": "Linf 0", "accuracy": Estimate.of(1, 1), "attacks": [], "noisy_gradient": False}
 
 
 def test_a_table_is_run_once_goes_on_after_a_stop_and_stands_beside_the_papers(cli, data_root, monkeypatch):
@@ -55,6 +59,42 @@ def test_a_table_is_run_once_goes_on_after_a_stop_and_stands_beside_the_papers(c
     assert cli.output.count("neurobust ") == 4 and "pretrain-cifar10" not in cli.output and len(launched) == 7
 
 
+def test_a_killed_study_is_not_taken_for_finished_and_each_classifier_gets_its_own(cli, data_root, monkeypatch):
+    launched = []
+
+    def killed(*_):
+        raise SystemExit(137)
+
+    def launch(words):
+        launched.append(words[0])
+        with monkeypatch.context() as patch:
+            patch.setattr(callback, "adaptive_accuracy", killed if len(launched) == 4 else lambda *_: UNATTACKED)
+            main(words)
+
+    monkeypatch.setattr(steps, "launch", launch)
+    few = " ".join(f"--trainer.callbacks.{name} 2" for name in ("steps", "right_images", "wrong_images", "targets"))
+    words = ["reproduce", "pcnet/figure-8", "--data.root", data_root, "--fit", "--trainer.max_epochs 1"]
+    words += ["--purifier", "--model.network.hidden [4]", "--validate", f"{few} --trainer.callbacks.confident_images 1"]
+    with pytest.raises(SystemExit):
+        cli(*words)
+    assert list(Path("runs/pcnet").glob("validate-*/.unfinished/*/*.pt"))
+    cli(*words)
+    assert launched == ["fit"] * 3 + ["validate"] * 3 and not list(Path("runs/pcnet").rglob("*.pt"))
+    studies = [StudyReport.load(path) for path in Path("runs/pcnet/figure-8").glob("*/study.json")]
+    assert {study.typed.classifier for study in studies} == {"FCnet", "CNN"}
+
+    cli("reproduce", "pcnet/mnist", *words[2:])
+    with Path("runs/pcnet/mnist/paper.csv").open(encoding="utf-8", newline="") as file:
+        rows = {row["evaluation"]: row for row in csv.DictReader(file) if row["figure"] == "classifier's accuracy"}
+    assert len(launched) == 6 and (rows["FCnet"]["paper"], rows["CNN"]["paper"]) == ("92.82", "96.50")
+    for study in studies:
+        assert float(rows[study.typed.classifier]["ours %"]) == pytest.approx(100 * study.typed.defences[0].clean.value)
+
+
+def test_arguments_for_a_stage_that_the_table_lacks_are_refused(cli):
+    assert "takes --classifier, --purifier or --fit" in cli.fails("reproduce", "pcnet/mnist", "--pretrain", "-c x y")
+
+
 def test_a_dry_run_lists_five_seeds_and_writes_nothing(cli, tmp_path):
     cli("reproduce", "opl/table-2", "--dry_run")
     commands = [shlex.split(line) for line in cli.output.splitlines() if "opl/pretrain-cifar10" in line]
@@ -64,7 +104,8 @@ def test_a_dry_run_lists_five_seeds_and_writes_nothing(cli, tmp_path):
 
 def test_every_table_names_presets_and_attacks_that_exist():
     for figure in (figure for table in TABLES.values() for figure in table):
-        words = f"{figure.model.pretrain} {figure.model.finetune} {figure.evaluation.arguments}".split()
+        parts = (figure.model, figure.model.source, figure.evaluation, figure.evaluation.source)
+        words = [word for part in parts if part for word in part.arguments.split()]
         assert {words[place + 1] for place, word in enumerate(words) if word == "-c"} <= set(presets())
         for suite, attacks in PROTOCOLS.items():
             assert f"eval/{suite}" not in words or figure.name.removesuffix(", as logged") in ("clean", *attacks)

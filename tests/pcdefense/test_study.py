@@ -6,8 +6,11 @@ import torch
 
 from neurobust import InputError
 from neurobust.evaluation import Subject
-from pcdefense import Mixture, PCnetPurifier, Purifier, Study, StudyReport
+from neurobust.storage.jobs import SavedJobs
+from pcdefense import Mixture, Noise, PCnetPurifier, Purifier, Study, StudyReport
+from pcdefense.paper import TABLES
 from pcdefense.study.counts import categories
+from pcdefense.study.figures import figures_of
 from tests.miniature import Linear
 from tests.paths import FIXTURES
 from tests.records import MARKUP, draw_each_chart_once, edits, holds, is_escaped
@@ -67,6 +70,16 @@ def test_a_perfect_purifier_restores_every_example_along_the_way_back(known):
         assert sum(each["restored"]["Lookup"]["count"] for each in row["per_class"]) == 16
         assert [row["cosines"][kind]["Lookup"] for kind in ("toward", "likeness")] == pytest.approx([1, 1], abs=1e-4)
         assert row["cost"]["backward"] == 20 * 40
+
+
+def test_the_figures_by_name_are_the_known_ones(known):
+    figures = figures_of(known[0].typed)
+    assert figures["classifier's accuracy"] == (80, 20) and figures["purifier's own accuracy"] == (50, 20)
+    assert figures["C&W, classified: restored"] == (100, 10)
+    assert figures["C&W, classified: restored, of all errors"] == (80, 10)
+    assert figures["C&W, misclassified: purifier's own errors"] == (100, 10)
+    assert figures["others, misclassified: errors after purifying"] == (20, 10)
+    assert {figure.name for table in ("mnist", "table-3") for figure in TABLES[f"pcnet/{table}"]} <= set(figures)
 
 
 def test_the_attacks_of_a_study_reach_the_closed_form(known):
@@ -151,6 +164,39 @@ def test_one_seed_gives_one_study_also_of_a_random_classifier():
         records.append(record | {"attacks": [row | {"cost": None} for row in record["attacks"]]})
     assert records[0] == records[1]
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_killed_study_repeats_no_finished_job_and_ends_the_same(tmp_path, monkeypatch):
+    images, labels = torch.rand(6, 1, 6, 6), torch.arange(6) % 2
+    model, put, finished = PCnetPurifier(Linear(), Noise()), SavedJobs.put, []
+
+    def killed_twice(store, key, record):
+        put(store, key, record)
+        finished.append(key)
+        if len(finished) in (5, 20):  # among the examples, and among the adaptive attacks
+            raise SystemExit
+
+    def run(**settings):
+        study = Study(**{"steps": 5, "constant": 100, **FEW, **settings})
+        study.baselines = {"Gaussian blur": study.baselines["Gaussian blur"]}
+        del study.adaptive_threats[1]
+        return study.run(model, images, labels)
+
+    monkeypatch.setattr(SavedJobs, "put", killed_twice)
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            run(resume_dir=tmp_path / "kept")
+    resumed, whole = run(resume_dir=tmp_path / "kept"), run()
+    assert len(finished) == len(set(finished)) > 20 and resumed.typed.examples
+    for row in (*resumed.typed.attacks, *whole.typed.attacks):
+        row.cost.seconds = 0
+    assert resumed.record == whole.record
+
+    other = run(resume_dir=tmp_path / "kept", steps=3)
+    assert other.typed.attacks[0].cost.backward / 3 == resumed.typed.attacks[0].cost.backward / 5
+    for left, report in ((1, resumed), (0, other)):
+        report.save(tmp_path)
+        assert len(list((tmp_path / "kept").iterdir())) == left
 
 
 def test_a_purifier_with_no_classes_of_its_own_is_studied_on_all_images(fit, cli):
