@@ -1,8 +1,10 @@
 """LightningCLI's parser, with errors that fit on a line."""
 
+import inspect
 import re
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from neurobust.errors import InputError
@@ -21,8 +23,20 @@ _IF_MISSING = {
 }
 
 
+def _keep_whole_numbers() -> None:
+    """The Trainer takes 1 for one batch and 1.0 for all of them, and the parser takes a union's first type that fits.
+
+    `typing` caches unions regardless of order, so an earlier import can turn the Trainer's into `float | int`.
+    """
+    annotations = inspect.unwrap(Trainer.__init__).__annotations__
+    for name, kind in annotations.items():
+        if {int, float} <= set(get_args(kind)):
+            annotations[name] = int | kind
+
+
 class Parser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _keep_whole_numbers()
         # An abbreviation would turn some misspelt options into other ones.
         super().__init__(*args, allow_abbrev=False, **kwargs)
 
