@@ -14,6 +14,7 @@ from neurobust.threats import Threat
 from opl.akorn import AKOrN
 
 NEARBY_STATE, NEARBY_IMAGE, OTHER_STATE = "a nearby state", "a nearby image", "an independent state"
+_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,15 @@ class Dynamics:
         energies: -x . y for the mean oscillator, in the state that each step starts from, as (images, layers, steps).
         distances: For each change to the start, the RMS distance between an oscillator and its counterpart in the
             changed run, as (images, layers, steps + 1). Unrelated unit vectors are sqrt(2) apart.
+        signal_share: The length of the mean input gradient through each layer's last step, as a share of the length of
+            one exact gradient. It is the median over the images, and falls as the network grows more chaotic.
     """
 
     images: Tensor
     phases: list[Tensor]
     energies: Tensor
     distances: dict[str, Tensor]
+    signal_share: float
 
     @property
     def growth(self) -> Tensor:
@@ -46,6 +50,7 @@ class Dynamics:
             "energy": self.energies.mean(0).tolist(),
             "distance": {name: each.log().mean(0).exp().tolist() for name, each in self.distances.items()},
             "growth_per_step": self.growth.tolist(),
+            "signal_share": self.signal_share,
         }
 
 
@@ -81,6 +86,7 @@ def trace(network: AKOrN, images: Array, nudge: float = 1e-5, image_change: floa
             OTHER_STATE: (clean, torch.randn_like(start)),
         }
         distances = {name: _distances(states, run(*change), size, layers) for name, change in changes.items()}
+        share = _signal_share(net, clean)
     count = len(states) // layers
     by_layer = [torch.stack(states[layer * count :][:count], 1) for layer in range(layers)]
     oscillators = torch.tensor([each[0, 0].numel() // size for each in by_layer])
@@ -89,7 +95,25 @@ def trace(network: AKOrN, images: Array, nudge: float = 1e-5, image_change: floa
         [torch.atan2(each[:, :, 1::2], each[:, :, 0::2]) for each in by_layer],
         torch.stack(energies, 1).cpu().unflatten(1, (layers, -1)) / oscillators[:, None],
         distances,
+        share,
     )
+
+
+@torch.enable_grad()
+def _signal_share(net: AKOrN, images: Tensor) -> float:
+    """The gradients are those of the likeliest class's logit, less the mean logit."""
+    images = images.clone().requires_grad_()
+    classes = net(images).argmax(1, keepdim=True)
+
+    def gradients() -> Tensor:
+        draws = (net.head(net.features(images)) for _ in range(_DRAWS))
+        leads = (logits.gather(1, classes).sum() - logits.mean(1).sum() for logits in draws)
+        return torch.stack([torch.autograd.grad(lead, images)[0].flatten(1) for lead in leads])
+
+    exact = gradients().norm(dim=2).median(0).values
+    with net.other_gradients()["last step"]:
+        first, second = gradients().mean(0), gradients().mean(0)  # their noises cancel in the product
+    return float(((first * second).sum(1).clamp_min(0).sqrt() / exact).nan_to_num(0).median())
 
 
 def _distances(states: list[Tensor], others: list[Tensor], size: int, layers: int) -> Tensor:

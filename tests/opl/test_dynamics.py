@@ -32,6 +32,15 @@ def test_free_oscillators_turn_by_an_eighth_and_keep_their_distances(uncoupled):
         assert_close(dynamics.distances[name], torch.full((3, 1, 4), distance), rtol=0.1, atol=0)
 
 
+def test_the_signal_is_the_whole_gradient_of_one_fixed_step_and_little_of_a_chaotic_one(device):
+    def share(**settings):
+        torch.manual_seed(0)
+        return trace(AKOrN(4, **settings).to(device), torch.rand(3, 3, 16, 16)).signal_share
+
+    assert share(layers=1, steps=1, deterministic=True) == pytest.approx(1, abs=1e-4)
+    assert share(layers=2, steps=6, coupling_gain=6, drive_gain=6) < 0.1 * share(layers=2, coupling_gain=0.3)
+
+
 def test_a_steady_drive_pulls_states_together_at_its_linear_rate(uncoupled):
     layer = uncoupled.oscillators[0]
     layer.steps, layer.rotation[:], layer.drive_norm.bias[0::2] = 24, 0, 0.5  # later, rounding is all that is left
