@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
@@ -26,16 +27,19 @@ import torch
 import waits
 from bundle import bundle
 from evaluator import Bench, timed
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
 import neurobust
 from neurobust.assets import MNIST_SAMPLE
 from neurobust.cli import steps
-from neurobust.data import Npz
+from neurobust.data import CIFAR10, Npz
 from neurobust.storage.files import replacing
+from opl import AKOrN, AKOrNClassifier
 from opl.paper import TABLES
 
 ROOT = Path(__file__).parents[1]
-PARTS = ("tests", "waits", "speed", "audit", "recipe")
+PARTS = ("tests", "waits", "speed", "epoch", "audit", "recipe")
 Plan = Iterator[tuple[str, Callable[[], object]]]
 
 _VIEWS = ("finetuning_views", "pretraining_views")
@@ -49,9 +53,10 @@ class Size:
     """What a rehearsal shrinks. The texts are further arguments: of speed.py, of each fit, and of each validation."""
 
     tests: str = "tests"
-    tasks: Sequence[str] = ("gradient", *_TRAINING, "fit", "attack")
+    tasks: Sequence[str] = ("gradient", *_TRAINING, "attack")
     channels: Sequence[int] = (64, 128)  # the recipe takes the first
     speed: str = "--batch training"
+    epoch: tuple[int, int] = (50_000, 512)  # images, and those of a batch
     images: int = 1024
     eps: float | None = None
     fit: str = ""
@@ -66,6 +71,7 @@ TINY = Size(
     tasks=("gradient", *_TRAINING),
     channels=(2,),
     speed="--batch 2 --patience 0",
+    epoch=(4, 2),
     images=2,
     eps=0.5,
     fit="--data.train_images 8 --data.held_out 4 --data.batch_size 4 --trainer.max_epochs 1",
@@ -132,6 +138,27 @@ class Session:
         yield from self._row("speed", "views", partial(measure, f"--tasks {' '.join(_VIEWS)}"))
         for task, width in ((task, width) for task in tasks for width in widths):
             yield from self._row("speed", f"{task}, {width}", partial(measure, f"--tasks {task} --channels {width}"))
+
+    def epoch(self) -> Plan:
+        """The second epoch of the paper's fine-tuning, with its loading and augmentation."""
+
+        def measure(width: int) -> float:
+            ends: list[float] = []
+            clock = LambdaCallback(
+                on_train_epoch_end=lambda *_: (torch.cuda.synchronize(), ends.append(perf_counter()))
+            )
+            model, (images, batch) = AKOrNClassifier(AKOrN(width)), self.size.epoch
+            quiet = dict.fromkeys(
+                ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+            )
+            settings = {"precision": model.default_precision("cuda"), "max_epochs": 2, "callbacks": [clock]}
+            Trainer(accelerator="cuda", devices=1, **settings, **quiet).fit(
+                model, CIFAR10(self.options.data, batch, 0, images)
+            )
+            return round(ends[1] - ends[0], 2)
+
+        for width in self.size.channels:
+            yield from self._row("epoch", str(width), partial(measure, width))
 
     def audit(self) -> Plan:
         """Beside stock standard AutoAttack: a bundled CNN, a ResNet that is trained here, and any published models."""

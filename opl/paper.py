@@ -26,7 +26,7 @@ _OPL, _AKORN = _variant("OPL"), _variant("AKOrN", pretrain=0)
 _OPL_100 = _model("OPL, CIFAR-100", "-c opl/pretrain-cifar100", "-c opl/finetune-cifar100")
 _RESNET = _model("ResNet-50", None, "-c baseline/resnet50-cifar10")
 _PHINET = _model("X-PhiNet + ResNet-50", "-c opl/pretrain-cifar10 -c opl/resnet50", _RESNET.arguments)
-_ON_A_CPU = _model("OPL by the CPU recipe, not the paper's", "-c opl/pretrain-v2", "-c opl/finetune-v2")
+_V2 = _model("OPL by our recipe, not the paper's", "-c opl/pretrain-v2", "-c opl/finetune-v2")
 
 _RAND = Evaluation("AutoAttack-rand", "-c eval/autoattack-rand")
 _RAND_8 = Evaluation("AutoAttack-rand, 8 draws", "-c eval/autoattack-rand -c eval/draws-8")
@@ -163,5 +163,5 @@ TABLES: dict[str, list[Figure]] = {
     "opl/table-10": list(_table_10()),
     "opl/table-11": list(_table_11()),
     "opl/figure-3": list(_figure_3()),
-    "opl/v2": _attacked(_ON_A_CPU, "86.81", "76.63 ± 0.76"),
+    "opl/v2": _attacked(_V2, "86.81", "76.63 ± 0.76"),
 }

@@ -286,6 +286,10 @@ def gpu_speed(folder: Path = GPU) -> list[Row]:
     return [row for rows in _on_gpu(folder, "speed").values() for row in rows]
 
 
+def gpu_epoch(folder: Path = GPU) -> list[Row]:
+    return [{"channels": width, "seconds an epoch": f"{each:.1f}"} for width, each in _on_gpu(folder, "epoch").items()]
+
+
 def gpu_audit(folder: Path = GPU) -> list[Row]:
     return honest(rows) if (rows := _on_gpu(folder, "audit")) else []
 
@@ -308,7 +312,7 @@ def gpu_recipe(folder: Path = GPU) -> list[Row]:
     return rows
 
 
-GPU_TABLES = (gpu_machine, gpu_waits, gpu_speed, gpu_audit, gpu_recipe)
+GPU_TABLES = (gpu_machine, gpu_waits, gpu_speed, gpu_epoch, gpu_audit, gpu_recipe)
 
 
 def gpu_page(folder: Path) -> str:

@@ -1,0 +1,149 @@
+"""Trains and attacks the CIFAR-10 models of docs/results.md, and puts their records in results/cifar10.
+
+python results/opl_runs.py DATA_ROOT [--jobs N] [PATTERN ...]
+
+A pattern such as `opl-0/*` or `*/audit` chooses records. Finished steps are not repeated. It is sized for a GPU, which
+one job alone leaves partly idle. `opl-0` is measured as `opl-cifar10-v2`, which benchmarks/bundle.py makes of it.
+"""
+
+import argparse
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from neurobust.cli import steps
+from neurobust.cli.steps import Step
+
+SEEDS = (0, 1)
+GAINS = ((0.3, 1), (1, 1), (1.6, 2), (1.6, 6), (1.6, 16))  # of the coupling and of the drive
+FAMILY_EPOCHS = 6
+PAPERS_PRETRAINING, PAPERS_EPOCHS = 12, (5, 20, 60, 100)
+
+_PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "restarts": 5, "step_size": 0.25, "momentum": 0.0}}
+MEASUREMENTS = {
+    "clean": "--robustness.images 10000 --robustness.attacks {} --robustness.draws 1",
+    "audit": "-c eval/audit --robustness.images {images}",
+    "autoattack-rand": "-c eval/autoattack-rand --robustness.images {images}",
+    "autoattack-rand-8": "-c eval/autoattack-rand -c eval/draws-8 --robustness.images 64",
+    "pgd": f"--robustness.attacks {json.dumps({'PGD-20': _PGD}, separators=(',', ':'))} --robustness.images {{images}}",
+}
+_USUAL = ("autoattack-rand", "audit", "clean")
+
+
+class Study:
+    """The step behind each record. The longest chains come first."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.data = options, ("--data.root", str(options.data_root.resolve()))
+        self.records = dict(self._records())
+
+    def _fit(self, arguments: str, *source: Step, seed: int = 0) -> Step:
+        more = (*self.data, "--seed_everything", str(seed), *shlex.split(self.options.fit))
+        return Step(self.options.runs, "fit", ("fit", *arguments.split(), *source, *more))
+
+    def _measured(self, name: str, model: Step | str, kinds: Sequence[str], images: int = 128) -> Iterator[Any]:
+        if isinstance(model, Step):
+            yield f"{name}/fit", model
+        for kind in kinds:
+            words = MEASUREMENTS[kind].replace("{images}", str(images)).split()
+            words += ["-c", "eval/dynamics"] * (kind == "clean" and name != "adversarial")
+            words += ["--trainer.limit_val_batches", "2"] * (kind != "clean")
+            words += ["--robustness.name", name, *self.data, *shlex.split(self.options.validate)]
+            yield f"{name}/{kind}", Step(self.options.runs, "validate", ("validate", "--ckpt_path", model, *words))
+
+    def _records(self) -> Iterator[tuple[str, Step]]:
+        narrow = "--model.network.channels 64 --trainer.max_epochs"
+        yield "paper-pretraining/fit", (last := self._fit(f"-c opl/pretrain-cifar10 {narrow} {PAPERS_PRETRAINING}"))
+        for epochs in PAPERS_EPOCHS:  # one run, resumed
+            start = "--model.pretrained" if epochs == PAPERS_EPOCHS[0] else "--ckpt_path"
+            last = self._fit(f"-c opl/finetune-cifar10 {narrow} {epochs} {start}", last)
+            yield from self._measured(f"paper-{epochs}", last, _USUAL)
+
+        pretrained = [self._fit("-c opl/pretrain-v2", seed=seed) for seed in SEEDS]
+        for seed, source in zip(SEEDS, pretrained, strict=True):
+            yield f"pretraining-{seed}/fit", source
+            opl = self._fit("-c opl/finetune-v2 --model.pretrained", source, seed=seed)
+            yield from self._measured(f"opl-{seed}", opl, _USUAL if seed else ())
+            yield from self._measured(f"alone-{seed}", self._fit("-c opl/finetune-v2", seed=seed), _USUAL)
+
+        short = f"-c opl/finetune-v2 --trainer.max_epochs {FAMILY_EPOCHS}"
+        short += f" -c eval/pgd --robustness.every_n_epochs {FAMILY_EPOCHS}"  # on held-out images, to choose gains by
+        for coupling, drive in GAINS:
+            gains = f"--model.network.coupling_gain {coupling} --model.network.drive_gain {drive}"
+            yield from self._measured(f"gains-{coupling}-{drive}", self._fit(f"{short} {gains}"), _USUAL)
+        yield from self._measured("opl-cifar10-v2", "opl-cifar10-v2", list(MEASUREMENTS), 256)
+        yield from self._measured("opl-cifar10", "opl-cifar10", _USUAL)
+        control = self._fit("-c baseline/adversarial-cifar10 -c baseline/adversarial-small")
+        yield from self._measured("adversarial", control, _USUAL)
+
+
+def keep(step: Step, folder: Path) -> None:
+    """A fit leaves its curves on the held-out images. A report goes without its pictures, which are not ours."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if step.kind == "validate":
+        name, record = "report", step.report.record | {"gallery": [], "per_image": None}
+        for found in step.folder.glob("*/dynamics/dynamics.json"):
+            shutil.copy(found, folder)
+    else:
+        name, record = "curves", {}
+        for events in (EventAccumulator(str(path)).Reload() for path in sorted(step.folder.glob("*/events.*"))):
+            for tag in (tag for tag in events.Tags()["scalars"] if tag.startswith("val/")):
+                record.setdefault(tag, {}).update({each.step + 1: round(each.value, 4) for each in events.Scalars(tag)})
+    (folder / f"{name}.json").write_text(json.dumps(record, separators=(",", ":")) + "\n", encoding="utf-8")
+
+
+def _logged(words: Sequence[str]) -> None:
+    """Several commands run at once, so each writes to a file in its own folder."""
+    (folder := Path(words[words.index("--trainer.default_root_dir") + 1])).mkdir(parents=True, exist_ok=True)
+    with (folder / "output.txt").open("ab") as file:
+        command = [sys.executable, "-m", "neurobust", *words, "--trainer.enable_progress_bar", "false"]
+        subprocess.run(command, stdout=file, stderr=file, check=True)
+
+
+def run(wanted: dict[str, Step], jobs: int, out: Path) -> bool:
+    """Starts each step once its sources have finished. Returns whether all did."""
+    steps.launch = _logged
+    waiting, running = dict(wanted), dict[Future[None], str]()
+    with ThreadPoolExecutor(jobs) as pool:
+        while True:
+            for name, step in list(waiting.items()):
+                if len(running) < jobs and len(left := step.outstanding()) <= 1:
+                    running[pool.submit(waiting.pop(name).run if left else waiting.pop(name).outstanding)] = name
+            if not running:
+                return all(step.done for step in wanted.values())
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                step = wanted[name := running.pop(future)]
+                if not (failed := future.exception()):
+                    keep(step, out / name)
+                print(f"{name}: {'failed' if failed else 'done'} in {step.folder}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data_root", type=Path)
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
+    parser.add_argument("--jobs", type=int, default=1, help="commands that run at once")
+    parser.add_argument("--runs", type=Path, default=Path("runs/opl-results"))
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "cifar10")
+    parser.add_argument("--fit", default="", help="further arguments for each fit, as for a rehearsal")
+    parser.add_argument("--validate", default="", help="the same for each evaluation")
+    options = parser.parse_intermixed_args()
+    records = Study(options).records
+    chosen = {name: step for name, step in records.items() if any(fnmatch(name, each) for each in options.patterns)}
+    if not chosen:
+        parser.error(f"No record has such a name. They are: {', '.join(records)}")
+    needed = {source for step in chosen.values() for source in (step, *step.outstanding())}
+    sys.exit(not run({name: step for name, step in records.items() if step in needed}, options.jobs, options.out))
+
+
+if __name__ == "__main__":
+    main()
