@@ -22,7 +22,7 @@ _HARMLESS = (
 
 @contextmanager
 def quiet_lightning(level: int = logging.INFO) -> Iterator[None]:
-    """Also drops what Lightning logs below `level`."""
+    """A context in which Lightning's routine notices are hidden, as is all that it logs below `level`."""
 
     def keep(record: logging.LogRecord) -> bool:
         return record.levelno >= level and "Tip:" not in record.getMessage()

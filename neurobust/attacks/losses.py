@@ -29,7 +29,7 @@ def _against_the_rest(logits: Tensor, labels: Tensor, pool: Callable[[Tensor, in
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """max_{k != y} z_k - z_y. Toward a target t, z_t - max_{k != t} z_k."""
+    """The best wrong logit minus the true one. Toward a target, the target's logit minus the best other."""
     return _against_the_rest(logits, labels, torch.amax)
 
 
@@ -73,6 +73,7 @@ def predictions(logits: Tensor) -> Tensor:
 
 
 def untargeted(labels: Tensor, loss: str = "log_odds") -> Loss:
+    """A loss for `Target.gradient` that rises as the model errs on these labels: `log_odds` or `margin`."""
     function = log_odds if loss == "log_odds" else margin
     return lambda logits, index: function(logits, labels[index])
 

@@ -23,7 +23,10 @@ def corruption_accuracy(
     mean: Channels | None = None,
     std: Channels | None = None,
 ) -> list[dict[str, Any]]:
-    """One row for each (kind, severity, images, labels), from one draw an image. Assign it to `report.corruptions`."""
+    """Measures accuracy on corrupted images, from one draw an image. Assign the result to `report.corruptions`.
+
+    Each of `parts` is `(kind, severity, images, labels)`, and gives one row. The other arguments are as in `evaluate`.
+    """
     rows, nothing = [], Threat.parse("linf", 0)
     for kind, severity, images, labels in parts:
         with attacking(

@@ -23,7 +23,7 @@ _SAMPLE = 5
 
 @dataclass(frozen=True)
 class Target:
-    """A function from images to logits.
+    """The model as an attack sees it: a function from images to logits, which batches and counts its passes.
 
     Attributes:
         model: The module, for attacks that look inside it.
@@ -108,7 +108,7 @@ class Target:
 
     @torch.no_grad()
     def logits(self, images: Tensor, draws: int = 1) -> Tensor:
-        """(draws, images, classes)."""
+        """The model's logits, in the shape (draws, images, classes)."""
         return torch.cat(self.in_chunks(lambda index: self(images[index]), images, draws)).unflatten(
             0, (-1, len(images))
         )

@@ -21,12 +21,14 @@ _VALUES_AT_ONCE = 2**22
 
 @dataclass(repr=False, eq=False)
 class Report(RecordPage[Evaluation]):
-    """An evaluation's figures, as fractions.
+    """The result of an evaluation. Its accuracies are fractions.
 
     Attributes:
         adversarial: Each image's worst case, on the CPU or on disk: the images behind `robust_accuracy`. `load` leaves
             it None.
-        labels: Their true classes.
+        labels: The true classes of those images.
+        record: The contents of `report.json`, as plain data.
+        typed: The same with typed fields. `typed.stopped` is None, "interrupted" or "time limit".
     """
 
     schema = Evaluation
@@ -35,7 +37,7 @@ class Report(RecordPage[Evaluation]):
 
     @property
     def per_image(self) -> dict[str, list[Any]] | None:
-        """Equal columns, ready for `pandas.DataFrame`. It is None for a report of release 0.4.0 or earlier.
+        """A result for each image, as columns for `pandas.DataFrame`. None for a report of release 0.4.0 or earlier.
 
         - `index`, `source`: the image's place in its source, and its file name if it has one.
         - `label`, `clean_prediction`, `adversarial_prediction`: classes. A random model's is its commonest answer.
@@ -59,7 +61,7 @@ class Report(RecordPage[Evaluation]):
 
     @property
     def median_least_change(self) -> float | None:
-        """For `minimal`, over all images. It is infinite if none was found for half of them."""
+        """For `minimal`, the median of the images' least changes. It is infinite if none was found for half of them."""
         return self.typed.median_least_change
 
     @property
@@ -72,12 +74,12 @@ class Report(RecordPage[Evaluation]):
 
     @property
     def clean_accuracy(self) -> float:
-        """For a random model, the expected accuracy of one draw."""
+        """The accuracy on unchanged images. For a random model, it is the expected accuracy of one draw."""
         return self.typed.headline.clean.value
 
     @property
     def robust_accuracy(self) -> float | None:
-        """The same on each image's worst case over all attacks. It is an upper bound, and None with no attack."""
+        """The accuracy on each image's worst case over all attacks. It is an upper bound, and None with no attack."""
         return robust.value if (robust := self.typed.headline.robust) else None
 
     @property

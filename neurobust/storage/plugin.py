@@ -29,7 +29,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class SafeCheckpointIO(AtomicCheckpointIO):
-    """Also opens files and bundled names as `load` does."""
+    """A Trainer plugin that replaces checkpoints in one step, and opens files and bundled names as `load` does."""
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None

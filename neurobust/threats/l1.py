@@ -13,6 +13,8 @@ _STEP = 2.0  # of the pixel with the steepest slope, in ranges of a pixel
 
 @dataclass(frozen=True)
 class L1(Norm):
+    """The sum of the absolute changes to an image's values. The default budget is 12."""
+
     usual_eps = 12.0
     annealing_heat = 6.0  # an attack spends the budget on the pixels that matter, and a random change on any
     rugged = takes_budgets = True

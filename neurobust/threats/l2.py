@@ -10,6 +10,8 @@ from neurobust.threats.norm import Budget, Norm, per_image
 
 @dataclass(frozen=True)
 class L2(Norm):
+    """The Euclidean length of the change to an image. The default budget is 0.5."""
+
     usual_eps = 0.5
     annealing_heat = 4.5  # an attack spends the budget on a few pixels, and a random change spreads it over all
     takes_budgets = True

@@ -12,6 +12,8 @@ from neurobust.threats.norm import Budget, Norm
 
 @dataclass(frozen=True)
 class Linf(Norm):
+    """The largest change to any one value of an image. The default budget is 8/255."""
+
     usual_eps = 8 / 255
     takes_budgets = True
 

@@ -25,7 +25,7 @@ class Classifier(GradientMethod):
     Args:
         network: Maps NCHW images in [0, 1] to logits.
         adversary: Trains on this attack's images in place of the augmented ones.
-        ema_decay: Makes the network a moving average of the weights in training, in which each step keeps this share.
+        ema_decay: Keeps a moving average of the weights (EMA) with this decay, such as 0.999.
         use_ema: With ema_decay, classify with the average. False classifies with the weights of the latest step.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""Runs the norm, the attack and the defence of docs/extending.md as they are written."""
+"""Runs the norm, the attack and the defence of docs/extending.md as they are written, and an attack for that norm."""
 
 import importlib
 import re
@@ -21,6 +21,30 @@ from tests.paths import ROOT
 
 PAGE = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
 FILES = re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", PAGE, re.DOTALL)
+GREEDY = '''from dataclasses import dataclass
+
+import torch
+
+from my_norms import L1
+from neurobust.attacks import Attack, losses
+
+
+@dataclass(frozen=True)
+class GreedyPixels(Attack):
+    """Spends the budget in equal parts, each on the pixel that gains most and still has room to move."""
+
+    norms = (L1,)
+    steps: int = 20
+
+    def perturb(self, target, images, labels, threat):
+        found, part = images, threat.eps / self.steps
+        for _ in range(self.steps):
+            _, gradient = target.gradient(found, losses.untargeted(labels), draws=4)
+            room = torch.where(gradient > 0, 1 - found, found).clamp_max(part)
+            found = threat.project(found + part * threat.steepest(gradient * room), images)
+        return found
+'''
+FILES += [("greedy.py", GREEDY), ("greedy.yaml", "robustness: {attacks: {greedy: {class_path: greedy.GreedyPixels}}}")]
 FIT, VALIDATE, FLOPS = re.findall("^neurobust (.*)", PAGE, re.MULTILINE)
 
 
@@ -38,7 +62,8 @@ def test_the_defence_trains_and_falls_to_the_attack_within_the_norm(cli, digits)
     images, labels = digits.test[:40]
     np.savez("own.npz", **{**np.load(MNIST_SAMPLE), "test_x": images, "test_y": labels})
     run = cli(*shlex.split(FIT), "--data", "Npz", "--data.root", "own.npz", "--data.held_out", 400)
-    validate, flops = (shlex.split(line.replace("RUN", run.name)) for line in (VALIDATE, FLOPS))
+    lines = (VALIDATE.replace("mine.yaml", "greedy.yaml"), FLOPS)
+    validate, flops = (shlex.split(line.replace("RUN", run.name)) for line in lines)
     folder = cli(*validate, "--robustness.draws", 4)
     report, record = neurobust.Report.load(folder), record_of(folder)
     assert (record["threat"]["text"], record["model"]["training_cost"]["images"]) == ("L1 10", 9600)
@@ -55,7 +80,7 @@ def test_the_defence_trains_and_falls_to_the_attack_within_the_norm(cli, digits)
 
 def test_the_norm_and_the_attack_reach_the_closed_form_of_a_linear_model(tmp_path):
     sys.path.append(str(tmp_path))
-    attacks, net = importlib.import_module("my_attacks"), Linear()
+    attacks, net = importlib.import_module("greedy"), Linear()
     images, labels = net.problem(20)
     best = losses.margin(net(images), labels) + 0.2 * (net.linear.weight[0] - net.linear.weight[1]).abs().max()
     found = attacks.GreedyPixels()(net, images, labels, norm=attacks.L1(), eps=0.2)

@@ -1,4 +1,4 @@
-"""Runs the examples of docs/data.md as they are written, but briefly."""
+"""Runs the examples of docs/data.md, and the attack of docs/extending.md, as they are written, but briefly."""
 
 import re
 import runpy
@@ -16,8 +16,9 @@ from tests.miniature import QUICK, pixels, record_of
 from tests.paths import ROOT
 
 PAGE = (ROOT / "docs" / "data.md").read_text(encoding="utf-8")
-FILES = re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", PAGE, re.DOTALL)
-ATTACK_WEIGHTS, FIT, VALIDATE, OWN_ATTACK, *_ = re.findall("^neurobust (.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
+EXTENDING = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+FILES = re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", PAGE + EXTENDING, re.DOTALL)
+ATTACK_WEIGHTS, FIT, VALIDATE, *_ = re.findall("^neurobust (.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +58,9 @@ def test_own_weights_are_scored_on_own_pictures_under_the_home_folder(cli):
 def test_an_own_network_is_trained_and_meets_an_own_attack(cli):
     np.savez("own.npz", train_x=pixels(40, 8, 8, 3), train_y=np.arange(40) % 3)
     run = cli(*shlex.split(FIT), "--trainer.max_epochs", 1)
-    validate, attack = (shlex.split(line.replace("RUN", run.name)) for line in (VALIDATE, OWN_ATTACK))
+    validate = shlex.split(VALIDATE.replace("RUN", run.name))
     assert record_of(cli(*validate, *QUICK))["class_names"] == ["0", "1", "2"]
-    mine, pgd = record_of(cli(*attack))["attacks"]
+    mine, pgd = record_of(cli(*validate, "-c", "mine.yaml"))["attacks"]
     assert (mine["name"], mine["backward"], pgd["name"]) == ("mine", 5 * 4, "pgd")
 
 
