@@ -12,9 +12,9 @@ from docstring_parser import Docstring, DocstringStyle, parse
 PAGE = Path(__file__).with_name("api.md")
 OPENING = """# API reference
 
-This page lists the public names, with their arguments. In a command, an argument of a class is a flag in that class's group:
-`ImageFolder(size=32)` is `--data.size 32`. A name that starts with a dot is an attribute or a method. `help(name)` in Python
-also gives the types.
+This page lists the public names, with their arguments. In a command, an argument of a class is a flag in that
+class's group: `ImageFolder(size=32)` is `--data.size 32`. A name that starts with a dot is an attribute or a method.
+`help(name)` in Python also gives the types.
 
 The page is made from the docstrings, by `python docs/reference.py`."""
 
@@ -38,7 +38,7 @@ MODULES = {
 MEMBERS = {
     "Report": "clean_accuracy robust_accuracy findings warnings notes per_image gradient_agreement target_success "
     "median_least_change accuracy_by_budget corruptions save load",
-    "Comparison": "find save",
+    "Comparison": "conclusion find save",
     "Method": "score default_precision training_flops provenance weights_in_use start_from import_weights config_for",
     "Attack": "perturb",
     "Target": "logits gradient",

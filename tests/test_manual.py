@@ -8,6 +8,7 @@ import shlex
 import shutil
 import sys
 from contextlib import chdir
+from functools import cache
 from pathlib import Path
 from string import Template
 
@@ -35,6 +36,7 @@ TINY = {
 }
 
 
+@cache
 def tokens_of(page):
     return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
 

@@ -66,7 +66,7 @@ class Method(LightningModule):
         self._resumed_at, self._meter = 0, CostMeter()
 
     def default_precision(self, accelerator: Any, attacked: bool = False) -> str:
-        """What `fit` uses unless it is told another: bf16-mixed for `Large` networks on a device that has it."""
+        """The default of `fit`: bf16-mixed if the device has it and the networks' `suits_bfloat16(attacked)` agree."""
         answers = [part.suits_bfloat16(attacked) for part in self.modules() if isinstance(part, Large)]
         cuda = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
         if cuda and torch.cuda.is_available():
