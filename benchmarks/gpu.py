@@ -6,15 +6,14 @@ It needs the `dev` extra, torchattacks, and CIFAR-10 in DIR. The same command go
 """
 
 import argparse
-import io
 import json
-import runpy
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from itertools import chain, islice
 from pathlib import Path
 from time import perf_counter
@@ -127,13 +126,11 @@ class Session:
         yield from self._timings(self.size.tasks, self.size.channels)
 
     def _timings(self, tasks: Sequence[str], widths: Sequence[int]) -> Plan:
-        def measure(words: str) -> list[dict[str, str]]:
+        def measure(words: str) -> list[dict[str, Any]]:
             # A rehearsal measures nothing, and a simulated GPU has no allocator to ask.
             peaks = patch("torch.cuda.reset_peak_memory_stats") if self.options.tiny else nullcontext()
-            with peaks, redirect_stdout(io.StringIO()) as table:
-                speed.main(f"--device cuda --oscillator-dim 2 {self.size.speed} {words}".split())
-            head, *rows = (line[1:-1].split("|") for line in table.getvalue().splitlines() if line.startswith("| "))
-            return [{name.strip(): cell.strip() for name, cell in zip(head, row, strict=True)} for row in rows]
+            with peaks:
+                return list(speed.rows(f"--device cuda --oscillator-dim 2 {self.size.speed} {words}".split()))
 
         yield from self._row("speed", "views", partial(measure, f"--tasks {' '.join(_VIEWS)}"))
         for task, width in ((task, width) for task in tasks for width in widths):
@@ -262,7 +259,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"# took {timed(take)[1]:.0f} s\n", flush=True)
         torch.cuda.empty_cache()  # the next step may be another process
     following = next(plan, None)
-    print(runpy.run_path(str(ROOT / "results" / "tables.py"))["gpu_page"](options.out))
+    sys.path.append(str(ROOT / "results"))
+    print(import_module("speed_tables").gpu_page(options.out))
     print(
         f"Still to do, by the same command: {following[0]}" if following else f"Done. The records are in {options.out}."
     )

@@ -6,6 +6,7 @@ python benchmarks/speed.py --tasks gradient finetuning --channels 128 --oscillat
 
 import argparse
 import itertools
+import json
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,13 @@ import tasks
 import torch
 from measuring import compare
 
+from neurobust.report.tables import Row
+from neurobust.storage.files import replacing
+
 _WITH_MODEL = ("gradient", "finetuning", "pretraining", "fit", "attack")
 _VIEWS = ("finetuning_views", "pretraining_views")
 _EPOCH = 50_000
+_COLUMNS = ("task", "channels", "N", "batch", "ours, s", "plain, s", "ratio", "ours, MB", "plain, MB")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         help="numbers, or `training`: on a GPU 512, or 128 to attack; on a CPU 128, or 8 to attack",
     )
     parser.add_argument("--patience", type=float, help="seconds after which a job is not repeated: 20, or 1 on a GPU")
+    parser.add_argument("--out", type=Path, help="a JSON file to add the rows to, such as results/speed/cpu.json")
     return parser
 
 
@@ -47,12 +53,11 @@ def _sizes(task: str, batches: Sequence[str], papers_model: bool, gpu: bool) -> 
             yield training, (_EPOCH // training if papers_model else 3) if gpu else 10
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def rows(arguments: Sequence[str] | None = None) -> Iterator[Row]:
     options = _parser().parse_args(arguments)
     device, gpu = torch.device(options.device), options.device == "cuda"
     patience = (1 if gpu else 20) if options.patience is None else options.patience
     logging.disable(logging.INFO)
-    print("| task | channels | N | batch | ours, s | plain, s | ratio | ours, MB | plain, MB |\n" + "|---" * 9 + "|")
     for task in options.tasks:
         models = [(0, 0)] if task in _VIEWS else itertools.product(options.channels, options.oscillator_dim)
         for channels, n in models:
@@ -62,9 +67,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
                     results = compare(getattr(tasks, task)(case), device, patience)
                 plain = results.pop("plain")
                 for name, ours in results.items():
-                    times = f"{ours.seconds:.3g} | {plain.seconds:.3g} | {plain.seconds / ours.seconds:.2f}"
-                    peaks = f"{ours.peak / 1e6:,.0f} | {plain.peak / 1e6:,.0f}"
-                    print(f"| {name} | {channels or ''} | {n or ''} | {batch} | {times} | {peaks} |", flush=True)
+                    times = f"{ours.seconds:.3g}", f"{plain.seconds:.3g}", f"{plain.seconds / ours.seconds:.2f}"
+                    peaks = f"{ours.peak / 1e6:,.0f}", f"{plain.peak / 1e6:,.0f}"
+                    yield dict(zip(_COLUMNS, (name, channels or "", n or "", batch, *times, *peaks), strict=True))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    out = _parser().parse_args(arguments).out
+    print(f"| {' | '.join(_COLUMNS)} |\n" + "|---" * len(_COLUMNS) + "|")
+    for row in rows(arguments):
+        print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+        if out is not None:
+            earlier = json.loads(out.read_bytes()) if out.exists() else []
+            with replacing(out) as file:
+                file.write(json.dumps([*earlier, row], indent=1).encode())
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """How benchmarks/gpu.py keeps its place. `gpu.py --tiny` rehearses the steps themselves."""
 
-import runpy
 import subprocess
 
 import pytest
+import speed_tables
 
 from neurobust.cli.steps import Step
-from tests.paths import ROOT
 
 pytest.importorskip("torchattacks")
 import gpu
@@ -22,7 +21,7 @@ def test_a_finished_step_is_not_taken_again_and_fills_its_table(session, tmp_pat
     ((_, take),) = session.waits()
     take()
     assert not list(session.waits())
-    assert "| a step | 0.12 |" in runpy.run_path(ROOT / "results" / "tables.py")["gpu_page"](tmp_path)
+    assert "| a step | 0.12 |" in speed_tables.gpu_page(tmp_path)
 
 
 def test_the_recipe_gets_the_epochs_that_fit(session):
