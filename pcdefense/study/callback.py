@@ -56,6 +56,7 @@ class Study(ImageCallback):
         batch_size: The most images in one pass. The default is 128 on a CPU and 512 on a GPU, fewer if they are large.
         resume_dir: Keeps finished work until the result is saved, so that the same study goes on after a kill. Under
             a Trainer, the default is .unfinished in its default_root_dir.
+        all_baselines: Whether to try every plain filter beside the purifier. With only the Gaussian blur it is faster.
 
     Attributes:
         report: The latest result.
@@ -84,6 +85,7 @@ class Study(ImageCallback):
         seed: int = 0,
         batch_size: int | None = None,
         resume_dir: str | Path | None = None,
+        all_baselines: bool = True,
     ) -> None:
         at_least(1, right_images=right_images, confident_images=confident_images, adaptive_images=adaptive_images)
         at_least(1, targets=targets, batch_size=batch_size)
@@ -106,6 +108,8 @@ class Study(ImageCallback):
             "threshold at 0.5": filters.Threshold(),
             "Gaussian noise": filters.Noise(noise),
         }
+        if not all_baselines:
+            self.baselines = {BLUR: self.baselines[BLUR]}
         self.resume_dir = resume_dir
         self.report: StudyReport | None = None
 

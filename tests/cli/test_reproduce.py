@@ -73,6 +73,7 @@ def test_a_killed_study_is_not_taken_for_finished_and_each_classifier_gets_its_o
 
     monkeypatch.setattr(steps, "launch", launch)
     few = " ".join(f"--trainer.callbacks.{name} 2" for name in ("steps", "right_images", "wrong_images", "targets"))
+    few += " --trainer.callbacks.all_baselines false"
     words = ["reproduce", "pcnet/figure-8", "--data.root", data_root, "--fit", "--trainer.max_epochs 1"]
     words += ["--purifier", "--model.network.hidden [4]", "--validate", f"{few} --trainer.callbacks.confident_images 1"]
     with pytest.raises(SystemExit):

@@ -177,8 +177,7 @@ def test_a_killed_study_repeats_no_finished_job_and_ends_the_same(tmp_path, monk
             raise SystemExit
 
     def run(**settings):
-        study = Study(**{"steps": 5, "constant": 100, **FEW, **settings})
-        study.baselines = {"Gaussian blur": study.baselines["Gaussian blur"]}
+        study = Study(all_baselines=False, **{"steps": 5, "constant": 100, **FEW, **settings})
         del study.adaptive_threats[1]
         return study.run(model, images, labels)
 
@@ -191,6 +190,7 @@ def test_a_killed_study_repeats_no_finished_job_and_ends_the_same(tmp_path, monk
     for row in (*resumed.typed.attacks, *whole.typed.attacks):
         row.cost.seconds = 0
     assert resumed.record == whole.record
+    assert [each.name for each in whole.typed.defences] == ["no defence", "Noise", "Gaussian blur"]
 
     other = run(resume_dir=tmp_path / "kept", steps=3)
     assert other.typed.attacks[0].cost.backward / 3 == resumed.typed.attacks[0].cost.backward / 5
