@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyautoattack
@@ -31,7 +31,6 @@ from neurobust.inspection.frozen import Function
 from neurobust.storage.state_dicts import StateDict
 from opl import AKOrN
 
-_T = TypeVar("_T")
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Callable[[], Row]]]
 RECORDS = Path(__file__).parents[1] / "results" / "audit"
@@ -41,7 +40,7 @@ PEERS = {"linf": ["LInfFMNAttack"], "l2": ["L2FMNAttack", "DDNAttack"], "l1": ["
 PUBLISHED_IMAGES = {"binary-mnist": 100, "soap-cifar10": 40, "abs-mnist": 200}
 
 
-def timed(run: Callable[[], _T]) -> tuple[_T, float]:
+def timed[T](run: Callable[[], T]) -> tuple[T, float]:
     start = time.perf_counter()
     return run(), round(time.perf_counter() - start, 2)
 

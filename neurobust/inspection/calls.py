@@ -4,12 +4,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_T = TypeVar("_T")
 BACKWARD = {"backward", "grad"}
 EXPORTS = {"numpy", "array", "tolist", "dlpack"}
 IMPORTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
@@ -110,19 +109,19 @@ class Call:
         return self.name in _PRODUCTS or self.name.startswith("conv")
 
 
-class ByTensor(Generic[_T]):
+class ByTensor[T]:
     """Notes on tensors that do not keep them alive. torch's own such dict would double the cost of every call."""
 
     def __init__(self) -> None:
-        self._notes: dict[int, tuple[Any, _T]] = {}
+        self._notes: dict[int, tuple[Any, T]] = {}
 
     def __contains__(self, tensor: object) -> bool:
         return id(tensor) in self._notes
 
-    def __getitem__(self, tensor: Tensor) -> _T:
+    def __getitem__(self, tensor: Tensor) -> T:
         return self._notes[id(tensor)][1]
 
-    def __setitem__(self, tensor: Tensor, note: _T) -> None:
+    def __setitem__(self, tensor: Tensor, note: T) -> None:
         self._notes[id(tensor)] = weakref.ref(tensor, partial(_forget, weakref.ref(self), id(tensor))), note
 
     def __bool__(self) -> bool:

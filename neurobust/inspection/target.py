@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,6 @@ from neurobust.inspection.trace import Trace
 from neurobust.runtime.devices import bfloat16_where_fast
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # of a chunk's logits, and the index of each one's image
-_T = TypeVar("_T")
 _SAMPLE = 5
 
 
@@ -127,7 +125,7 @@ class Target:
         logits = torch.cat(self.in_chunks(run, images, draws)).unflatten(0, (-1, len(images)))
         return logits, total.div_(len(logits))
 
-    def in_chunks(self, run: Callable[[Tensor], _T], images: Tensor, draws: int) -> list[_T]:
+    def in_chunks[T](self, run: Callable[[Tensor], T], images: Tensor, draws: int) -> list[T]:
         """Runs on the indices of the images, once for each draw. It halves the batch if memory runs out.
 
         Draws of one image share a call only if the model draws for each image on its own.

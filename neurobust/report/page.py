@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from html import escape
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, Generic, Self, TypeVar
+from typing import Any, BinaryIO, ClassVar, Self
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -41,7 +41,6 @@ def _yaml(settings: Mapping[str, Any]) -> str:
 
 TEMPLATES = Environment(loader=PackageLoader("neurobust.report", "."), autoescape=True, undefined=StrictUndefined)
 TEMPLATES.globals.update(cell=_cell, numeric_columns=numeric_columns, yaml=_yaml)
-_Typed = TypeVar("_Typed", bound=FileRecord)
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ class Page(ABC):
 
 
 @dataclass(repr=False, eq=False)
-class RecordPage(Page, Generic[_Typed]):
+class RecordPage[Typed: FileRecord](Page):
     """A page that is made from one typed record alone, which it saves as JSON.
 
     Attributes:
@@ -137,7 +136,7 @@ class RecordPage(Page, Generic[_Typed]):
     """
 
     schema: ClassVar[Any]
-    typed: _Typed
+    typed: Typed
     on_saved: Callable[[], object] | None = field(default=None, kw_only=True)
 
     @property

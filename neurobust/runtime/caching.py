@@ -3,12 +3,11 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_T = TypeVar("_T")
 _rest: ContextVar[object] = ContextVar("rest", default=None)
 
 
@@ -29,17 +28,17 @@ def weights_at_rest() -> Iterator[None]:
         _rest.reset(token)
 
 
-class WeightCache(Generic[_T]):
+class WeightCache[T]:
     """Holds one value. Copies and pickles of the cache are empty."""
 
     def __init__(self) -> None:
-        self._entry: tuple[Hashable, list[Tensor], _T] | None = None
+        self._entry: tuple[Hashable, list[Tensor], T] | None = None
         self._first_seen: tuple[object, list[tuple[int, int]]] = (None, [])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightCache, ()
 
-    def get(self, weights: Sequence[Tensor], compute: Callable[[], _T], key: Hashable = None) -> _T:
+    def get(self, weights: Sequence[Tensor], compute: Callable[[], T], key: Hashable = None) -> T:
         """The result of `compute`, run without gradients, for these weights and this key."""
         key = (key, *((weight.shape, weight.dtype, weight.device) for weight in weights))
         # Values are compared because writes through `.data`, as EMA code makes them, leave no other trace.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,6 @@ from tqdm.auto import tqdm
 
 from neurobust.runtime.clock import Clock, Stopped
 from neurobust.runtime.seeds import derive_seed, seeded
-
-_Job = TypeVar("_Job")
-_Value = TypeVar("_Value")
 
 
 class Store(Protocol):
@@ -79,7 +76,7 @@ class Work:
         self.spent = Counter(passes)
         self._calls = 0
 
-    def stream(self, name: str, run: Callable[[_Job], Any], jobs: Sequence[_Job]) -> Iterator[Any]:
+    def stream[Job](self, name: str, run: Callable[[Job], Any], jobs: Sequence[Job]) -> Iterator[Any]:
         """The result of each job in turn, on every rank. Results are plain data and CPU tensors.
 
         When the clock stops a job, all ranks raise `Stopped` after the same result.
@@ -97,7 +94,7 @@ class Work:
                     raise Stopped(record["stopped"])
                 yield record["result"]
 
-    def map(self, name: str, run: Callable[[_Job], Any], jobs: Sequence[_Job]) -> list[Any]:
+    def map[Job](self, name: str, run: Callable[[Job], Any], jobs: Sequence[Job]) -> list[Any]:
         """All that `stream` gives."""
         return list(self.stream(name, run, jobs))
 
@@ -118,14 +115,14 @@ class Work:
         """One job."""
         return self.map(name, lambda _: run(), [None])[0]
 
-    def agreed(self, value: _Value) -> _Value:
+    def agreed[Value](self, value: Value) -> Value:
         """The first rank's value, for a choice that rests on time and so could differ between ranks."""
         return self.of_each_rank(value)[0]
 
-    def of_each_rank(self, value: _Value) -> list[_Value]:
+    def of_each_rank[Value](self, value: Value) -> list[Value]:
         return from_every_rank(value) if self.ranks > 1 else [value]
 
-    def _run(self, key: str, name: str, number: int, run: Callable[[_Job], Any], job: _Job) -> dict[str, Any]:
+    def _run[Job](self, key: str, name: str, number: int, run: Callable[[Job], Any], job: Job) -> dict[str, Any]:
         if self.store and (saved := self.store.get(key)):
             return saved
         before, start, clock = Counter(self._passes), time.perf_counter(), self.clock

@@ -7,13 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from itertools import accumulate
 from os import PathLike, fspath
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from neurobust.errors import InputError
 
 OWN_PACKAGES = ("neurobust", "opl", "pcdefense")
-
-_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 def record(instance: object, arguments: Mapping[str, Any]) -> None:
@@ -21,7 +19,7 @@ def record(instance: object, arguments: Mapping[str, Any]) -> None:
     vars(instance).setdefault("_init_args", dict(arguments))
 
 
-def recorded(init: _Init) -> _Init:
+def recorded[Init: Callable[..., None]](init: Init) -> Init:
     """Decorates an `__init__` so that its arguments, defaults included, are stored in checkpoints."""
     signature = inspect.signature(init)
 
@@ -36,16 +34,16 @@ def recorded(init: _Init) -> _Init:
         record(self, named)
         init(*bound.args, **bound.kwargs)
 
-    return cast(_Init, recording)
+    return cast(Init, recording)
 
 
-def extending(base: type, **defaults: Any) -> Callable[[_Init], _Init]:
+def extending[Init: Callable[..., None]](base: type, **defaults: Any) -> Callable[[Init], Init]:
     """As `recorded`, for an `__init__` that hands its `**settings` to `base`.
 
     They join its signature, and so `--help` and checkpoints, with `defaults` in place of the base's own.
     """
 
-    def decorate(init: _Init) -> _Init:
+    def decorate(init: Init) -> Init:
         *own, _ = (signature := inspect.signature(init)).parameters.values()
         for name, each in inspect.signature(base).parameters.items():
             if name not in signature.parameters:
