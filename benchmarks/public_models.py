@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from neurobust.networks import ResNet
+from neurobust.storage.checkpoints import read_tensors
 
 
 def restored(net: nn.Module, path: Path) -> nn.Module:
     """The network with the weights in a file, in eval mode."""
-    net.load_state_dict(torch.load(path, map_location="cpu"))
+    net.load_state_dict(read_tensors(path))
     return net.eval()
 
 
@@ -85,7 +86,7 @@ def trades_mnist(path: Path) -> nn.Module:
             [nn.Conv2d(inputs, outputs, 3), nn.ReLU(), nn.Conv2d(outputs, outputs, 3), nn.ReLU(), nn.MaxPool2d(2)]
         )
     net.extend([nn.Flatten(), nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 10)])
-    net.load_state_dict(dict(zip(net.state_dict(), torch.load(path, map_location="cpu").values(), strict=True)))
+    net.load_state_dict(dict(zip(net.state_dict(), read_tensors(path).values(), strict=True)))
     return net.eval()
 
 
@@ -112,7 +113,7 @@ class ResNet20(nn.Module):
             for inputs, width in ((16, 16), (16, 32), (32, 64))
         )
         self.linear = nn.Linear(64, 10)
-        weights = torch.load(path, map_location="cpu")["state_dict"]
+        weights = read_tensors(path)["state_dict"]
         self.load_state_dict({key.removeprefix("module."): value for key, value in weights.items()})
         self.eval()
 

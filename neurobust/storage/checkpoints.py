@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol, get_args, runtime_checkable
+from zipfile import is_zipfile
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from torch import nn
 from neurobust.assets import bundled
 from neurobust.errors import InputError
 from neurobust.runtime.settings import OWN_PACKAGES, class_path, is_describable, is_own, record, without
+from neurobust.storage import old_torch
 from neurobust.storage.migrations import with_public_names
 
 FORMAT_VERSION = 2
@@ -150,7 +152,7 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
     """Reads a dict saved by `torch.save`, with the safe loader."""
     path = locate(path)
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = torch.load(path, map_location="cpu", weights_only=True) if is_zipfile(path) else old_torch.load(path)
     except Exception as error:  # a damaged file fails in the zip reader, the unpickler or beyond
         raise InputError(
             f"{path} cannot be opened: it is truncated, is not a PyTorch file, or holds more than tensors and "

@@ -319,6 +319,11 @@ def test_accuracy_under_noise_is_the_normal_tail_and_leaves_the_headline_alone()
 
 @not_simulated
 def test_the_surrogate_breaks_a_model_that_no_trace_can_see_into(cnn, digits):
-    hidden = torch.jit.trace(Chaotic(cnn), digits.test[:2][0], check_trace=False)
+    inner = Chaotic(cnn).requires_grad_(False)
+
+    def hidden(images):
+        with torch._C.DisableTorchFunction():  # as in a compiled extension
+            return inner(images)
+
     report = evaluate(hidden, *digits.test[:40], eps=0.25, unlabelled=digits.train.images, effort=0.2)
     assert report.robust_accuracy < 0.15 and '"Distilled surrogate" did most' in report.warnings[0]
