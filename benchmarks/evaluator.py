@@ -37,7 +37,7 @@ RECORDS = Path(__file__).parents[1] / "results" / "audit"
 IN_L2 = {"cnn-a-mnist": 1.5, "cnn-a-cifar10": 0.5}
 IN_L1 = {"trades-mnist": 10.0, "adversarial-resnet-cifar10": 12.0}
 PEERS = {"linf": ["LInfFMNAttack"], "l2": ["L2FMNAttack", "DDNAttack"], "l1": ["L1FMNAttack"]}
-PUBLISHED_IMAGES = {"binary-mnist": 100, "soap-cifar10": 40, "abs-mnist": 200}
+PUBLISHED_IMAGES = {"binary-mnist": 100, "soap-cifar10": 40, "abs-mnist": 100}
 
 
 def timed[T](run: Callable[[], T]) -> tuple[T, float]:

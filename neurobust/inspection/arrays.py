@@ -173,7 +173,7 @@ class Followed(np.ndarray):
     def __array_finalize__(self, source: Any) -> None:
         self.tape = getattr(source, "tape", None) or Tape()
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         name = {"__call__": ufunc.__name__, "reduce": _REDUCTIONS.get(ufunc.__name__)}.get(method)
         kwargs = {"axis": 0} | kwargs if method == "reduce" else kwargs
         return self.tape.run(getattr(ufunc, method), name or "", inputs, kwargs, name and _named(name))
