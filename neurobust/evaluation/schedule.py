@@ -20,6 +20,7 @@ from neurobust.evaluation.suites import Suite
 from neurobust.evaluation.worst_case import Stage, WorstCase
 from neurobust.inspection.context import Context
 from neurobust.report.record import Finding, Point
+from neurobust.report.tables import images_counted
 
 _AFTER_CTRL_C = 15  # seconds of scoring
 _WORTH_SAYING = 3  # seconds
@@ -70,7 +71,7 @@ class Schedule:
         if work.progress and self._seconds > _WORTH_SAYING and self.suite.attacks != "quick":
             total = f"{'about' if self._forecast.whole else 'at least'} {tqdm.format_interval(self._seconds)}"
             limit = f" The limit is {tqdm.format_interval(clock.limit)}." if clock.limit < math.inf else ""
-            print(f"Estimated time: {total} for {count:,} images.{limit}", file=sys.stderr, flush=True)
+            print(f"Estimated time: {total} for {images_counted(count)}.{limit}", file=sys.stderr, flush=True)
         return count
 
     @contextmanager

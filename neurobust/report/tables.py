@@ -91,6 +91,10 @@ def without_empty_columns(rows: Sequence[Row]) -> list[Row]:
     return [{key: row[key] for key in row if any(other[key] is not None for other in rows)} for row in rows]
 
 
+def images_counted(count: int) -> str:
+    return "1 image" if count == 1 else f"{count:,} images"
+
+
 def one_line(value: object) -> str:
     """As text that can neither break a line nor steer a terminal."""
     return "" if value is None else _UNPRINTABLE.sub(" ", str(value))

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from neurobust.report import terms
 from neurobust.report.page import Section
 from neurobust.report.record import Estimate, Evaluation, corruption_mean
-from neurobust.report.tables import as_text, paragraph
+from neurobust.report.tables import as_text, images_counted, paragraph
 
 _STOPPED = {"interrupted": "it was interrupted", "time limit": "it reached its time limit"}
 
@@ -78,7 +78,7 @@ def _culprit(run: Evaluation) -> Iterator[str]:
 
 def section(run: Evaluation) -> Section:
     facts = [
-        f"{run.data.images:,} images ({run.data.name}, {run.data.split})",
+        f"{images_counted(run.data.images)} ({run.data.name}, {run.data.split})",
         f"{run.suite} suite" + (f" at effort {run.effort:g}" if run.scaled_effort != 1 else ""),
         f"seed {run.seed}",
         f"random model, scored on {run.draws} fresh draws" if run.model.random else "deterministic model",
@@ -123,7 +123,7 @@ def summary(run: Evaluation) -> str:
         lines.append(("mean over corruptions", f"{corruption_mean(run.corruptions):.1%}"))
     if run.model.weights_in_use:
         lines.append(("weights", run.model.weights_in_use))
-    left, right = f"{run.name}, {run.threat}", f"{run.data.images} images, {run.data.split}"
+    left, right = f"{run.name}, {run.threat}", f"{images_counted(run.data.images)}, {run.data.split}"
     remarks = [*_unfinished(run), *_effort(run), *(f"WARNING: {finding}" for finding in run.findings)]
     remarks += [f"Note: {note}" for note in run.notes]
     return "\n\n".join([as_text([{left: name, right: figure} for name, figure in lines]), *map(paragraph, remarks)])

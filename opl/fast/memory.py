@@ -114,6 +114,6 @@ def empty(
 
 
 def release() -> None:
-    """Gives the segments that are not in use back to the system."""
+    """Gives back to the system the CPU memory that AKOrNs keep for reuse and are not using now."""
     for pool in _claimed.values():
         pool.release()

@@ -181,3 +181,7 @@ def test_images_on_disk_are_saved_a_batch_at_a_time(tmp_path, monkeypatch):
 )
 def test_only_absolute_paths_are_shortened(given, kept):
     assert without_absolute_paths(given, PurePosixPath("/home/ada/project")) == kept
+
+
+def test_one_image_is_not_a_plural():
+    assert "1 image, " in str(built(correct=(1,)))
