@@ -50,11 +50,18 @@ def defences(part: str = "defences") -> list[Row]:
 
 
 def held_out() -> list[Row]:
-    return defences("held_out")
-
-
-def unseen() -> list[Row]:
-    return defences("unseen")
+    """With the audit's very first figure on each, which no later code can make again."""
+    first = read("audit/first_runs")
+    rows = [*defences("held_out"), *defences("unseen")]
+    for row in rows:
+        row.update(
+            {
+                "first run": percent(first[str(row["defence"])]),
+                "audit": row.pop("audit"),
+                "findings": row.pop("findings"),
+            }
+        )
+    return rows
 
 
 def l1() -> list[Row]:
@@ -66,7 +73,7 @@ def minimal() -> list[Row]:
         {
             "model and norm": name,
             "attack": attack,
-            "median": "none found" if row["median"] is None else f"{row['median']:.4g}",
+            "median": "most not fooled" if row["median"] is None else f"{row['median']:.4g}",
             "passes for each image": f"{row['passes']:.0f}",
         }
         for name, attacks in read("audit/minimal").items()
@@ -130,5 +137,5 @@ def akorn() -> list[Row]:
     return [row | {"seconds": f"{record['seconds']:.0f}"} for row, record in timed]
 
 
-_ALL = (honest, hard, defences, held_out, unseen, published, akorn, l1, minimal, stock, memory, timing)
+_ALL = (honest, hard, defences, held_out, published, akorn, l1, minimal, stock, memory, timing)
 TABLES = {table.__name__: table for table in _ALL}

@@ -1,9 +1,9 @@
 """The tables of docs/pcnet.md, from the records in results/pcnet and results/mnist."""
 
-import json
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
+
+from cells import HERE, percent, read, with_interval
 
 from neurobust import Report
 from neurobust.papers import Figure
@@ -13,7 +13,6 @@ from pcdefense import StudyReport, paper
 from pcdefense.study.figures import PHASES, figures_of
 from pcdefense.study.record import CARLINI, CONFIDENT, RIGHT, WRONG, Share, StudyRecord
 
-HERE = Path(__file__).parent
 DATA = {"mnist": "MNIST", "cifar10": "CIFAR-10"}
 CLASSIFIERS = ("FCnet", "CNN")
 HEADLINES = {
@@ -33,7 +32,7 @@ def study(name: str, classifier: str = "CNN") -> StudyRecord:
 
 
 def _percent(figure: Estimate | Share) -> str:
-    return f"{100 * (figure.value if isinstance(figure, Estimate) else figure.count / figure.of):.1f}"
+    return percent(figure if isinstance(figure, Estimate) else figure.count / figure.of)
 
 
 def _ours(data: str, figure: Figure) -> str:
@@ -98,7 +97,7 @@ def bundled() -> list[Row]:
         {
             "model": name,
             "clean": _percent(run.headline.clean),
-            "audit": f"{_percent(robust)} ({100 * robust.low:.1f} to {100 * robust.high:.1f})",
+            "audit": with_interval(robust),
             "gradient is masked": "yes" if run.warnings else "no",
         }
         for name, run in runs.items()
@@ -116,7 +115,7 @@ def solver() -> list[Row]:
             "times faster": f"{row['ratio']:.0f}",
             "largest pixel difference": f"{row['difference']:.3f}",
         }
-        for row in json.loads((HERE / "pcnet" / "solver.json").read_bytes())["rows"]
+        for row in read("pcnet/solver")["rows"]
     ]
 
 

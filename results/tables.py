@@ -10,12 +10,13 @@ from pathlib import Path
 
 import audit_tables
 import opl_tables
+import purifier_tables
 import speed_tables
 
 from neurobust.report.tables import as_markdown
 
 ROOT = Path(__file__).parents[1]
-TABLES = audit_tables.TABLES | opl_tables.TABLES | speed_tables.TABLES
+TABLES = audit_tables.TABLES | opl_tables.TABLES | purifier_tables.TABLES | speed_tables.TABLES
 _MARKED = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 PAGES = [
     page
