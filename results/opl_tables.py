@@ -18,7 +18,6 @@ MODELS = {
     "akorn-n4": ("AKOrN alone, N = 4", "91.85 / 0.05"),
     "adversarial": ("ResNet, adversarially trained", "none"),
 }
-RECIPES = {"recipe-paper": "the paper's", "akorn-adam": "tuned Adam", "recipe-fast": "fast", "akorn": "fast, longer"}
 
 
 def record(model: str, kind: str) -> Evaluation:
@@ -100,20 +99,4 @@ def audit() -> list[Row]:
     ]
 
 
-def noise() -> list[Row]:
-    curves = {title: record(model, "noise").curves["noise"] for model, (title, _) in MODELS.items()}
-    return [
-        {"model": title} | {f"{point.at:g}": percent(point.accuracy) for point in curve}
-        for title, curve in curves.items()
-    ]
-
-
-def recipes() -> list[Row]:
-    runs = {title: record(model, "clean") for model, title in RECIPES.items()}
-    return [
-        {"recipe": title, **cost(run), "test accuracy": percent(run.headline.clean), "agreement": agreement(run)}
-        for title, run in runs.items()
-    ]
-
-
-TABLES = {table.__name__: table for table in (headlines, training, protocol, audit, noise, recipes)}
+TABLES = {table.__name__: table for table in (headlines, training, protocol, audit)}

@@ -39,22 +39,18 @@ train() {
             once opl fit "${fast[@]}" --trainer.max_epochs 6 --model.pretrained "$(last pretraining last.ckpt)"
             ;;
         adversarial) once adversarial fit -c baseline/adversarial-cifar10 -c baseline/adversarial-small ;;
-        recipe-paper) once "$1" fit -c opl/finetune-cifar10 --model.network.channels 16 --trainer.max_epochs 2 ;;
         akorn-adam) once "$1" fit "${small[@]}" --trainer.max_epochs 2 ;;
-        recipe-fast) once "$1" fit "${fast[@]}" --trainer.max_steps 188 ;;
         *) echo "There is no model named $1." >&2 && exit 2 ;;
     esac
 }
 
 # A step is MODEL/KIND.
-[ $# -gt 0 ] || set -- {opl,akorn,akorn-adam,akorn-n4,adversarial}/{clean,noise,audit,autoattack-rand} \
-    recipe-{paper,fast}/clean
+[ $# -gt 0 ] || set -- {opl,akorn,akorn-adam,akorn-n4,adversarial}/{clean,audit,autoattack-rand}
 for step; do
     model=${step%/*} kind=${step#*/}
     train "$model"
     case $kind in
         clean) measure "$model" clean 10000 --robustness.attacks {} --robustness.draws 1 ;;
-        noise) measure "$model" noise 1000 -c eval/gaussian-noise --robustness.draws 1 ;;
         audit) measure "$model" audit 256 -c eval/audit ;;
         autoattack-rand) measure "$model" autoattack-rand "$([ "$model" = akorn-n4 ] && echo 32 || echo 64)" \
             -c eval/autoattack-rand ;;
