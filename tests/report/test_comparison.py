@@ -20,8 +20,9 @@ def table(path):
 
 
 def test_the_cifar_records_give_one_ranked_row_for_each_model_with_its_lowest_figure():
-    comparison = Comparison.find([ROOT / "results" / "cifar10"])
-    records = [Report.load(path).typed for path in (ROOT / "results" / "cifar10").rglob("report.json")]
+    folders = [ROOT / "results" / "cifar10", FIXTURES / "unattacked"]
+    comparison = Comparison.find(folders)
+    records = [Report.load(path).typed for folder in folders for path in folder.rglob("report.json")]
     assert sorted(row["model"] for row in comparison.rows) == sorted({run.name for run in records})
     attacked = [row for row in comparison.rows if row["robust %"]]
     for row in attacked:
