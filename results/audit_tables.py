@@ -41,7 +41,7 @@ def defences(part: str = "defences") -> list[Row]:
             "budget": row["threat"],
             "clean": percent(row["clean"]),
             "plain PGD": percent(row["pgd"]),
-            "by hand": percent(row["by_hand"]),
+            "tailored attack": percent(row["by_hand"]),
             "audit": percent(row["audit"]["value"]),
             "findings": ", ".join(row["findings"]) or "none",
         }
@@ -112,6 +112,8 @@ def timing() -> list[Row]:
             "taken, s": f"{row['seconds']:.0f}",
             "limit, s": f"{limited[name]['limit']:.0f}",
             "taken under it, s": f"{limited[name]['seconds']:.1f}",
+            "images in that time": f"{limited[name]['images']:,}",
+            "their bound": percent(limited[name]["robust"]),
         }
         for name, row in read("workflow/estimate").items()
     ]

@@ -14,7 +14,7 @@ from neurobust.report.tables import Row
 MODELS = {
     "opl": ("OPL", "86.81 / 76.63"),
     "akorn": ("AKOrN alone", "84.99 / 64.98"),
-    "akorn-adam": ("AKOrN alone, tuned Adam", "84.99 / 64.98"),
+    "akorn-adam": ("AKOrN alone, exact gradient", "84.99 / 64.98"),
     "akorn-n4": ("AKOrN alone, N = 4", "91.85 / 0.05"),
     "adversarial": ("ResNet, adversarially trained", "none"),
 }
