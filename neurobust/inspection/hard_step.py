@@ -59,7 +59,7 @@ def _first_tensors(target: Target, images: Tensor, count: int) -> list[Tensor]:
 def find_hard_step(target: Target, like: Tensor) -> int | None:
     """The number of the first such tensor among the model's results of that size, tried on random images.
 
-    A step that is taken outside torch shows only once a torch function is applied to its output.
+    A step that is taken outside torch, or in TorchScript, shows only once a torch function is applied to its output.
     """
     with seeded(0, like.device):
         images, others = 0.01 + 0.98 * torch.rand(2, min(_SAMPLE, target.batch_size), *like.shape[1:]).to(like)

@@ -58,6 +58,8 @@ class Snapshot:
             return list(held) if len(part) <= _LONGEST else []
         elif isinstance(part, tuple):
             return list(part)
+        elif isinstance(part, torch.jit.ScriptModule):
+            return [*part.parameters(), *part.buffers()]
         elif isinstance(part, nn.Module | torch.optim.Optimizer):
             return [vars(part)]
         elif isinstance(part, partial):

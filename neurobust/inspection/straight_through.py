@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from neurobust.inspection.target import Target
@@ -21,7 +22,8 @@ def straight_through(target: Target) -> Target:
 
         with ExitStack() as hooks:
             for module in list(target.model.modules())[not target.habits.differentiable :]:
-                hooks.enter_context(module.register_forward_pre_hook(reconnect))
+                if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
+                    hooks.enter_context(module.register_forward_pre_hook(reconnect))
             return target.function(images if target.habits.differentiable else images.detach())
 
     return replace(target, function=function, differentiable=True)

@@ -221,7 +221,8 @@ def trace(model: nn.Module, function: Callable[[Tensor], Tensor], images: Tensor
 
         return keep
 
-    hooks = [module.register_forward_hook(watch(path)) for path, module in model.named_modules() if path]
+    hookable = [pair for pair in model.named_modules() if pair[0] and not isinstance(pair[1], torch.jit.ScriptModule)]
+    hooks = [module.register_forward_hook(watch(path)) for path, module in hookable]
     try:
         with torch.enable_grad(), uncompiled(), _Tracing(model, images) as tracing:
             logits = function(images)

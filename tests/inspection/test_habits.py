@@ -21,7 +21,7 @@ from neurobust import InputError, evaluate
 from neurobust.attacks import FGSM, PGD, AutoAttack, CarliniWagner, Square, Target
 from neurobust.attacks.mean_softmax import MeanSoftmax
 from neurobust.callbacks import Robustness
-from tests.miniature import Linear
+from tests.miniature import SIMULATED, Linear
 
 EPS = 0.01
 
@@ -112,6 +112,7 @@ FORMS = {
     "a function": lambda net: lambda x: net(x),
     "float64": lambda net: copy.deepcopy(net).double(),
     "casts to float64": lambda net: Wrapped(net, lambda net, x: net(x.double())).double(),
+    "frozen": lambda net: torch.jit._freeze.freeze(torch.jit._trace.trace(net, torch.rand(2, 1, 6, 6))),
     "exported": lambda net: torch.export.export(
         net, (torch.rand(3, 1, 6, 6),), dynamic_shapes=[{0: torch.export.Dim.AUTO}]
     ).module(),
@@ -123,6 +124,8 @@ FORMS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("form", FORMS)
 def test_the_audit_reaches_the_closed_form(form, toy):
+    if form == "frozen" and SIMULATED:
+        pytest.skip("TorchScript cannot freeze a model on a simulated GPU")
     net, images, labels, exact = toy
     assert evaluate(FORMS[form](net), images, labels, eps=EPS, effort=0.1).robust_accuracy == pytest.approx(exact)
 
