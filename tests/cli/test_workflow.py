@@ -15,7 +15,8 @@ from tests.miniature import QUICK, record_of
 def test_ctrl_c_leaves_a_marked_report_that_no_table_takes_for_finished(cli, data_root, monkeypatch):
     monkeypatch.setattr("neurobust.attacks.Square.perturb", lambda *_: signal.raise_signal(signal.SIGINT))
     attacks = "{a: {class_path: neurobust.attacks.FGSM}, b: {class_path: neurobust.attacks.Square}}"
-    Path("own.yaml").write_text(f"robustness: {{attacks: {attacks}}}")
+    quiet = "trainer: {enable_progress_bar: false}"  # or the estimate's trial of Square might take the signal
+    Path("own.yaml").write_text(f"robustness: {{attacks: {attacks}}}\n{quiet}")
     step = Step(
         Path("runs"), "validate", ("validate", "--ckpt_path=cnn-mnist", f"--data.root={data_root}", "-c=own.yaml")
     )
