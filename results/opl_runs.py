@@ -1,4 +1,4 @@
-"""Trains and attacks the CIFAR-10 models of docs/results.md, and puts their records in results/cifar10.
+"""Trains and attacks the recipe `opl/v2` and its controls at 64 channels, and puts their records in results/cifar10.
 
 python results/opl_runs.py DATA_ROOT [--jobs N] [PATTERN ...]
 
