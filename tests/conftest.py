@@ -1,5 +1,6 @@
 import copy
 import re
+import signal
 import sys
 import urllib.error
 import urllib.request
@@ -24,6 +25,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A job in the background starts with Ctrl-C ignored, and so does whatever follows an interrupted Trainer."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

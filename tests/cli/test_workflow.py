@@ -20,12 +20,8 @@ def test_ctrl_c_leaves_a_marked_report_that_no_table_takes_for_finished(cli, dat
     step = Step(
         Path("runs"), "validate", ("validate", "--ckpt_path=cnn-mnist", f"--data.root={data_root}", "-c=own.yaml")
     )
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
-    try:
-        with pytest.raises(SystemExit):
-            cli(*step.arguments)
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # Lightning ignores it from then on
+    with pytest.raises(SystemExit):
+        cli(*step.arguments)
     (record,) = (record_of(path.parent) for path in step.folder.glob("*/report.json"))
     assert (record["stopped"], [row["name"] for row in record["attacks"]], step.done) == ("interrupted", ["a"], False)
 
