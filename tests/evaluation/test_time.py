@@ -113,12 +113,12 @@ def test_ctrl_c_gives_a_report_of_what_is_finished_and_the_same_call_goes_on(noi
     model, Pressed.jobs = Linear(noise=noise), 0
     images, labels = model.problem(256)
     arguments = (model, images, labels, {"fgsm": Pressed()}, "linf", 0.01)
-    report = evaluate(*arguments, resume_dir=tmp_path / "work")
+    report = evaluate(*arguments, resume_dir=tmp_path / "work", progress=False)
     assert (report.typed.stopped, report.typed.attacks[0].images) == ("interrupted", 128)
     assert torch.equal(report.adversarial[128:], images[128:]) and report.robust_accuracy < report.clean_accuracy - 0.05
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     report.save(tmp_path / "report")
-    resumed = evaluate(*arguments, resume_dir=tmp_path / "work")
+    resumed = evaluate(*arguments, resume_dir=tmp_path / "work", progress=False)
     assert (Pressed.jobs, resumed.typed.stopped) == (3, None)
     assert resumed.typed.per_image == evaluate(*arguments).typed.per_image
 
