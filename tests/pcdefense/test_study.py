@@ -166,6 +166,14 @@ def test_one_seed_gives_one_study_also_of_a_random_classifier():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_study_keeps_no_absolute_path(fit, cli, tmp_path):
+    trained = fit("pc/mnist", "--model.classifier", "cnn-mnist", "--model.network", "Threshold")
+    few = [f"--trainer.callbacks.{name}=2" for name in ("steps", "right_images", "confident_images", "adaptive_images")]
+    words = ["-c", "eval/pcnet-study", *few, "--trainer.callbacks.all_baselines=false"]
+    study = StudyReport.load(cli("validate", "--ckpt_path", (trained / "last.ckpt").absolute(), *words))
+    assert study.typed.model.checkpoint.endswith("last.ckpt") and str(tmp_path) not in str(study.record)
+
+
 def test_a_killed_study_repeats_no_finished_job_and_ends_the_same(tmp_path, monkeypatch):
     images, labels = torch.rand(6, 1, 6, 6), torch.arange(6) % 2
     model, put, finished = PCnetPurifier(Linear(), Noise()), SavedJobs.put, []
