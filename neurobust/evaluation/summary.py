@@ -4,7 +4,6 @@ import platform
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from neurobust.evaluation.probe import Probe
 from neurobust.evaluation.worst_case import WorstCase
 from neurobust.inspection.context import Context
 from neurobust.report import Report, record
-from neurobust.report.paths import file_names, without_absolute_paths
+from neurobust.report.paths import file_names, portable
 from neurobust.runtime.settings import arguments_of, describe
 
 _LIBRARIES = ("torch", "numpy", "lightning", "torchvision", "timm", "transformers", "torchattacks")
@@ -118,11 +117,11 @@ def report_of(
     hits = None if targets is None else statistics.expected(state.predictions, targets)
     columns.reached = None if hits is None else hits.tolist()
     typed = record.Evaluation(
-        name=_portable(str(subject.name or _name_of(model))),
+        name=portable(str(subject.name or _name_of(model))),
         group=identity.digest(family, _name_of(model), settings, images, context.pool, columns.target),
         model=record.Model(
-            settings=_portable(model),
-            checkpoint=_portable(subject.checkpoint),
+            settings=portable(model),
+            checkpoint=portable(subject.checkpoint),
             training_seed=subject.training_seed,
             training_cost=describe(subject.training_cost),
             weights=identity.digest(target.model),
@@ -131,7 +130,7 @@ def report_of(
             random=target.random,
             averaged_draws=max(arguments_of(part).get("draws", 1) for part in model.modules()),
         ),
-        data=record.Data(name=_portable(str(subject.data)), split=str(subject.split), images=len(context.labels)),
+        data=record.Data(name=portable(str(subject.data)), split=str(subject.split), images=len(context.labels)),
         class_names=names,
         threat=record.Budget(
             norm=threat.norm.name,
@@ -148,7 +147,7 @@ def report_of(
         findings=findings,
         notes=notes,
         accuracy=dict(_accuracies(state)),
-        attacks=[row.model_copy(update={"settings": _portable(row.settings)}) for row in state.rows()],
+        attacks=[row.model_copy(update={"settings": portable(row.settings)}) for row in state.rows()],
         probe=asdict(probe),
         cost=record.Cost(**{name: context.work.spent[name] for name in record.Cost.model_fields}),
         curves=curves,
@@ -165,17 +164,13 @@ def report_of(
     return Report(typed, shown.images, context.labels)
 
 
-def _portable(value: Any) -> Any:
-    return without_absolute_paths(describe(value), Path.cwd())
-
-
 def _environment(context: Context, command: Sequence[str] | None) -> record.Environment:
     device = context.work.device
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     dtypes = {str(weight.dtype).removeprefix("torch.") for weight in context.target.model.parameters()}
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     return record.Environment(
-        command=_portable([str(word) for word in command]) if command else None,
+        command=portable([str(word) for word in command]) if command else None,
         device=f"{device.type} ({getattr(gpu, 'name', platform.machine())})",
         dtype=", ".join(sorted(dtypes)) or "float32",
         batch_size=context.target.batch_size,

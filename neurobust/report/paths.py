@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from pathlib import PurePath, PureWindowsPath
+from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
+
+from neurobust.runtime.settings import describe
 
 _ROOT = r"(?:/(?=[^\s/])|[A-Za-z]:[\\/]|\\\\(?=\w))"
 # The whole text or the value of an option, which may hold spaces. Or else a path in quotes, or one among other words.
@@ -30,6 +32,11 @@ def without_absolute_paths(value: Any, folder: PurePath | None = None) -> Any:
     if isinstance(value, list):
         return [without_absolute_paths(item, folder) for item in value]
     return _ABSOLUTE.sub(shortened, value) if isinstance(value, str) else value
+
+
+def portable(value: Any) -> Any:
+    """Its description for a record, with paths relative to the current folder."""
+    return without_absolute_paths(describe(value), Path.cwd())
 
 
 def file_names(sources: Sequence[str | PurePath | None]) -> list[str | None]:

@@ -15,7 +15,7 @@ from neurobust.callbacks.subject import subject_of
 from neurobust.errors import InputError
 from neurobust.evaluation import Subject, identity, statistics
 from neurobust.inspection.context import Array, attacking
-from neurobust.report.paths import without_absolute_paths
+from neurobust.report.paths import portable
 from neurobust.report.record import Data
 from neurobust.runtime.jobs import Part
 from neurobust.runtime.settings import at_least, describe, recorded, without
@@ -173,8 +173,8 @@ class Study(ImageCallback):
                 purifier=bench.name,
                 classifier=type(lent.classifier).__name__,
                 model=Model(
-                    settings=without_absolute_paths(describe(model), Path.cwd()),
-                    checkpoint=without_absolute_paths(describe(subject.checkpoint), Path.cwd()),
+                    settings=portable(model),
+                    checkpoint=portable(subject.checkpoint),
                     classifier_weights=identity.digest(lent.classifier),
                     weights_in_use=model.weights_in_use,
                 ),

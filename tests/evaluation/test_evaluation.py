@@ -248,8 +248,8 @@ def watched_run(folder, limit=99, stop=None, change=lambda model: None, **settin
     images, labels = model.problem(512)
     change(model)
     attacks = {"distilled": Distilled(64, 2, width=2), "watched": Watched()}
-    quiet = {"progress": False}  # on a slow machine, the estimate's trial would add a batch
-    return evaluate(model, images, labels, attacks, **{"eps": 0.01, **settings, **quiet}, resume_dir=folder)
+    # With progress, the estimate's trial would add a batch on a slow machine.
+    return evaluate(model, images, labels, attacks, **{"eps": 0.01, **settings}, resume_dir=folder, progress=False)
 
 
 def without_times(report: Report):
