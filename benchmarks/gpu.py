@@ -240,7 +240,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--steps", type=int, help="stop after so many steps")
     parser.add_argument("--seconds", type=float, default=540, help="the longest step of a fit or a validation")
     parser.add_argument("--runs", type=Path, default="runs/gpu", help="receives the runs and the trained weights")
-    parser.add_argument("--out", type=Path, help="receives the records: results/gpu, or RUNS/tiny for a rehearsal")
+    parser.add_argument("--out", type=Path, help="receives the records: RUNS/records, or RUNS/tiny for a rehearsal")
     parser.add_argument("--tiny", action="store_true", help="rehearse every part at a size that measures nothing")
     return parser
 
@@ -251,7 +251,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"{unknown.pop()} is none of {', '.join(PARTS)}")
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA GPU")
-    options.out = options.out or (options.runs / "tiny" if options.tiny else ROOT / "results" / "gpu")
+    options.out = options.out or options.runs / ("tiny" if options.tiny else "records")
     (session := Session(options)).claim()
     plan = chain.from_iterable(getattr(session, part)() for part in options.parts)
     for title, take in islice(plan, options.steps):
