@@ -26,13 +26,14 @@ from neurobust.cli.steps import Step
 SEEDS = (0, 1)
 GAINS = ((0.3, 1), (1, 1), (1.6, 2), (1.6, 6), (1.6, 16))  # of the coupling and of the drive
 FAMILY_EPOCHS = 6
-PAPERS_PRETRAINING, PAPERS_EPOCHS = 12, (5, 20, 60, 100)
+PAPERS_PRETRAINING, PAPERS_EPOCHS = 6, (5, 20, 60)
 
 _PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "restarts": 5, "step_size": 0.25, "momentum": 0.0}}
 MEASUREMENTS = {
     "clean": "--robustness.images 10000 --robustness.attacks {} --robustness.draws 1",
     "audit": "-c eval/audit --robustness.images {images}",
-    "autoattack-rand": "-c eval/autoattack-rand --robustness.images {images}",
+    "long-audit": "-c eval/audit --robustness.images {images} --robustness.effort 4",
+    "autoattack-rand": "-c eval/autoattack-rand --robustness.images {half}",
     "autoattack-rand-8": "-c eval/autoattack-rand -c eval/draws-8 --robustness.images 64",
     "pgd": f"--robustness.attacks {json.dumps({'PGD-20': _PGD}, separators=(',', ':'))} --robustness.images {{images}}",
 }
@@ -54,7 +55,7 @@ class Study:
         if isinstance(model, Step):
             yield f"{name}/fit", model
         for kind in kinds:
-            words = MEASUREMENTS[kind].replace("{images}", str(images)).split()
+            words = MEASUREMENTS[kind].replace("{images}", str(images)).replace("{half}", str(images // 2)).split()
             words += ["-c", "eval/dynamics"] * (kind == "clean" and name != "adversarial")
             words += ["--trainer.limit_val_batches", "2"] * (kind != "clean")
             words += ["--robustness.name", name, *self.data, *shlex.split(self.options.validate)]
@@ -67,7 +68,9 @@ class Study:
             start = "--model.pretrained" if epochs == PAPERS_EPOCHS[0] else "--ckpt_path"
             last = self._fit(f"-c opl/finetune-cifar10 {narrow} {epochs} {start}", last)
             yield from self._measured(f"paper-{epochs}", last, _USUAL)
+        yield from list(self._measured(f"paper-{epochs}", last, ["long-audit", "pgd"]))[1:]
 
+        yield "pretraining-float32/fit", self._fit("-c opl/pretrain-v2 --trainer.precision 32-true")
         pretrained = [self._fit("-c opl/pretrain-v2", seed=seed) for seed in SEEDS]
         for seed, source in zip(SEEDS, pretrained, strict=True):
             yield f"pretraining-{seed}/fit", source
@@ -75,12 +78,13 @@ class Study:
             yield from self._measured(f"opl-{seed}", opl, _USUAL if seed else ())
             yield from self._measured(f"alone-{seed}", self._fit("-c opl/finetune-v2", seed=seed), _USUAL)
 
-        short = f"-c opl/finetune-v2 --trainer.max_epochs {FAMILY_EPOCHS}"
+        short = f"-c opl/finetune-cifar10 -c opl/fast --data.batch_size 256 {narrow} {FAMILY_EPOCHS}"
         short += f" -c eval/pgd --robustness.every_n_epochs {FAMILY_EPOCHS}"  # on held-out images, to choose gains by
         for coupling, drive in GAINS:
             gains = f"--model.network.coupling_gain {coupling} --model.network.drive_gain {drive}"
             yield from self._measured(f"gains-{coupling}-{drive}", self._fit(f"{short} {gains}"), _USUAL)
-        yield from self._measured("opl-cifar10-v2", "opl-cifar10-v2", list(MEASUREMENTS), 256)
+        yield from self._measured("n4", self._fit(f"{short} -c opl/n4"), _USUAL)
+        yield from self._measured("opl-cifar10-v2", "opl-cifar10-v2", [*_USUAL, "pgd", "autoattack-rand-8"], 256)
         yield from self._measured("opl-cifar10", "opl-cifar10", _USUAL)
         control = self._fit("-c baseline/adversarial-cifar10 -c baseline/adversarial-small")
         yield from self._measured("adversarial", control, _USUAL)

@@ -43,12 +43,13 @@ class Work(NamedTuple):
     direct_elements: float = 0
 
 
-# `benchmarks/prices.py` fits a CPU's. A GPU's follow from an H100's rated arithmetic and bandwidth, not from timings.
+# `benchmarks/prices.py` fits a CPU's. A GPU's direct products were timed on an H200; the rest follow from its rating.
 # Zen 5's price of a direct product is that of the wide layers. The fit has few of those, and makes it a fifth too low.
 _AVX2 = Work(0.0114, 2, 0.0084, 0.94, 0.2, 26_000)  # two Zen 3 cores
 _AVX512 = Work(0.0076, 0.75, 0.01, 0.44, 0.19, 10_000, 0.27)  # one Zen 5 core
 _CPU_HALF = Work(0.0044, 0.69, 0.0061, 0.15, 0.12, 15_000, 0.1)  # the same, in bfloat16
-_GPU_HALF = Work(4e-6, 1e-3, 5e-6, 4e-3, 1e-3, 10_000)
+_GPU_HALF = Work(5e-6, 1e-3, 5e-6, 4e-3, 1e-3, 10_000)
+_GPU_HALF_7 = _GPU_HALF._replace(direct_products=28e-6)  # cuDNN has no quick gradient for a 7 x 7 kernel
 _GPU_FULL = Work(5e-5, 2e-3, 5e-5, 8e-3, 2e-3, 10_000)
 _GPU_TF32 = _GPU_FULL._replace(direct_products=8e-6)  # by default cuDNN may use TF32, and bmm may not
 
@@ -66,7 +67,8 @@ def best_side(job: Job, dtype: torch.dtype, device: str) -> int:
         return 0  # cuDNN has its own Winograd
     backends: Any = torch.backends
     tf32 = dtype == torch.float32 and backends.cudnn.conv.fp32_precision == "tf32"
-    return _cheapest(job, dtype, _GPU_HALF if dtype.itemsize == 2 else _GPU_TF32 if tf32 else _GPU_FULL, device)
+    half = _GPU_HALF_7 if job.kernel_size == 7 else _GPU_HALF
+    return _cheapest(job, dtype, half if dtype.itemsize == 2 else _GPU_TF32 if tf32 else _GPU_FULL, device)
 
 
 @lru_cache(maxsize=1024)
