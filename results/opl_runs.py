@@ -37,6 +37,7 @@ MEASUREMENTS = {
     "autoattack-rand-8": "-c eval/autoattack-rand -c eval/draws-8 --robustness.images 64",
     "pgd": f"--robustness.attacks {json.dumps({'PGD-20': _PGD}, separators=(',', ':'))} --robustness.images {{images}}",
 }
+_FLIPS_ALONE = ("min_crop_area 1", "jitter_probability 0", "augmix false")
 _USUAL = ("autoattack-rand", "audit", "clean")
 
 
@@ -79,6 +80,7 @@ class Study:
             yield from self._measured(f"alone-{seed}", self._fit("-c opl/finetune-v2", seed=seed), _USUAL)
 
         short = f"-c opl/finetune-cifar10 -c opl/fast --data.batch_size 256 {narrow} {FAMILY_EPOCHS}"
+        short += "".join(f" --model.augmentation.{each}" for each in _FLIPS_ALONE)
         short += f" -c eval/pgd --robustness.every_n_epochs {FAMILY_EPOCHS}"  # on held-out images, to choose gains by
         for coupling, drive in GAINS:
             gains = f"--model.network.coupling_gain {coupling} --model.network.drive_gain {drive}"
