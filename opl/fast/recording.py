@@ -30,7 +30,8 @@ def _capturing(device: torch.device) -> Iterator[Capture]:
 
     @contextmanager
     def capture() -> Iterator[Replay]:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, _side_stream(device), "thread_local"):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, stream=_side_stream(device), capture_error_mode="thread_local"):
             yield graph.replay
 
     with torch.cuda.device(device), ExitStack() as stack:

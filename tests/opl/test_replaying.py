@@ -7,14 +7,17 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+import neurobust
+from neurobust.data import MNIST
 from neurobust.runtime.devices import repeatable_cudnn
-from opl import AKOrN
+from opl import AKOrN, AKOrNClassifier
 from opl.fast import pixelwise, recording, replaying
 
 PASSES = 5
@@ -218,3 +221,26 @@ def test_compiled_kernels_and_planes_are_replayed_too(twins, mixed, device):
 
     assert_same(nets := twins(64), work, (256, 3, 32, 32))
     assert recordings(nets[0]) and "cuda" in pixelwise.compiled_devices
+
+
+@pytest.mark.parametrize("suite", ["pgd", "audit"])
+def test_an_evaluation_replays_and_reports_the_same(twins, suite, device, monkeypatch):
+    net, images, made = twins()[0].eval(), torch.rand(6, 3, 6, 6, device=device), []
+    monkeypatch.setattr(replaying, "Recording", lambda *given: made.append(0) or recording.Recording(*given))
+    labels, settings = net(images).argmax(1), {"eps": 0.002, "effort": 0.05, "draws": 2, "progress": False}
+    replayed = neurobust.evaluate(net, images, labels, suite, **settings)
+    monkeypatch.setattr(replaying, "replayed_devices", set())
+    launched = neurobust.evaluate(net, images, labels, suite, **settings)
+    assert made and torch.equal(replayed.adversarial, launched.adversarial)
+    assert (replayed.robust_accuracy, replayed.warnings) == (launched.robust_accuracy, launched.warnings)
+
+
+def test_a_fit_replays_and_ends_with_the_same_weights(twins, device, trainer, data_root):
+    nets, seen = twins(in_channels=1), []
+    watch = LambdaCallback(on_train_batch_end=lambda _, model, *__: seen.append(len(recordings(model.network))))
+    for net in nets:
+        torch.manual_seed(1)
+        runner = trainer(accelerator=device.type, devices=1, max_steps=3, limit_val_batches=0, callbacks=[watch])
+        runner.fit(AKOrNClassifier(net), MNIST(data_root, batch_size=2))
+    assert seen == [0, 1, 1, 0, 0, 0]
+    assert_close(*(net.state_dict() for net in nets), rtol=0, atol=0)
