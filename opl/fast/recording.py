@@ -62,6 +62,8 @@ class Recording:
     A replay reads the weights where they lie, so it follows their training. It draws and updates what `function` would.
     """
 
+    _backward: dict[int, tuple[Replay, Sequence[Tensor | None]]]  # by how many inputs' gradients it finds
+
     def __init__(self, network: nn.Module, function: Callable[[Tensor], Tensor], images: Tensor) -> None:
         call, kind, differentiable = _Pass(network, function), images.device.type, torch.is_grad_enabled()
         autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
@@ -70,7 +72,7 @@ class Recording:
             self._images = images.detach().clone().requires_grad_(differentiable and images.requires_grad)
             # A rehearsal compiles every kernel, which a capture cannot do.
             self._record(call, {name: each.clone() for name, each in call.named_buffers()}, _run_as_usual)
-            self._output, self._backward = self._output.new_empty(0), {}
+            self._backward.clear()
             with _capturing(images.device) as capture:
                 self._record(call, dict(call.named_buffers()), capture)
 
