@@ -24,8 +24,7 @@ from neurobust.cli import steps
 from neurobust.cli.steps import Step
 
 SEEDS = (0, 1)
-GAINS = ((0.3, 1), (1, 1), (1.6, 2), (1.6, 6), (1.6, 16))  # of the coupling and of the drive
-FAMILY_EPOCHS = 6
+DRIVES = (2, 4, 8, 16)  # the gains of the family
 PAPERS_PRETRAINING, PAPERS_EPOCHS = 6, (5, 20, 60)
 
 _PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "restarts": 5, "step_size": 0.25, "momentum": 0.0}}
@@ -37,7 +36,6 @@ MEASUREMENTS = {
     "autoattack-rand-8": "-c eval/autoattack-rand -c eval/draws-8 --robustness.images 64",
     "pgd": f"--robustness.attacks {json.dumps({'PGD-20': _PGD}, separators=(',', ':'))} --robustness.images {{images}}",
 }
-_FLIPS_ALONE = ("min_crop_area 1", "jitter_probability 0", "augmix false")
 _USUAL = ("autoattack-rand", "audit", "clean")
 
 
@@ -79,13 +77,10 @@ class Study:
             yield from self._measured(f"opl-{seed}", opl, _USUAL if seed else ())
             yield from self._measured(f"alone-{seed}", self._fit("-c opl/finetune-v2", seed=seed), _USUAL)
 
-        short = f"-c opl/finetune-cifar10 -c opl/fast --data.batch_size 256 {narrow} {FAMILY_EPOCHS}"
-        short += "".join(f" --model.augmentation.{each}" for each in _FLIPS_ALONE)
-        short += f" -c eval/pgd --robustness.every_n_epochs {FAMILY_EPOCHS}"  # on held-out images, to choose gains by
-        for coupling, drive in GAINS:
-            gains = f"--model.network.coupling_gain {coupling} --model.network.drive_gain {drive}"
-            yield from self._measured(f"gains-{coupling}-{drive}", self._fit(f"{short} {gains}"), _USUAL)
-        yield from self._measured("n4", self._fit(f"{short} -c opl/n4"), _USUAL)
+        retuning = "--weights opl-cifar10 --model.learning_rate 0.005 --trainer.max_epochs 1"
+        for drive in DRIVES:
+            gains = f"--model.network.coupling_gain 1.6 --model.network.drive_gain {drive}"
+            yield from self._measured(f"drive-{drive}", self._fit(f"{retuning} {gains}"), _USUAL)
         yield from self._measured("opl-cifar10-v2", "opl-cifar10-v2", [*_USUAL, "pgd", "autoattack-rand-8"], 256)
         yield from self._measured("opl-cifar10", "opl-cifar10", _USUAL)
         control = self._fit("-c baseline/adversarial-cifar10 -c baseline/adversarial-small")
