@@ -16,7 +16,6 @@ from opl.fast import memory
 Job = Callable[[], object]
 
 _MOST_RUNS = 6
-_WARM_UP = 24  # runs of a short job on a GPU, by when an AKOrN has recorded its passes
 
 
 class Measured(NamedTuple):
@@ -42,12 +41,10 @@ def compare(rivals: Mapping[str, Callable[[], Job]], device: torch.device, patie
         warming = device.type == "cuda" and (name != "plain" or times[name][0] < 30)
         if warming or times[name][0] < patience:
             times[name].append(_seconds(jobs[name], device))
-        if warming and name != "plain" and times[name][-1] < patience:
-            times[name][1:] = [_seconds(jobs[name], device) for _ in range(_WARM_UP)][-1:]
         peaks[name] = _peak(device) - before
     for _ in range(2, _MOST_RUNS):
         for name, job in jobs.items():
-            if sum(times[name][device.type == "cuda" :]) < patience:
+            if sum(times[name]) < patience:
                 times[name].append(_seconds(job, device))
     return {name: Measured(statistics.median(times[name][1:] or times[name]), peaks[name]) for name in jobs}
 

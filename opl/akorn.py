@@ -1,10 +1,9 @@
 """AKOrN: artificial Kuramoto oscillatory neurons (Miyato et al., ICLR 2025), with convolutional coupling."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from neurobust.runtime.products import cpu_multiplies
 from neurobust.runtime.settings import arguments_of, at_least, recorded
 from neurobust.training.flops import products
 from opl import reference
-from opl.fast import memory, replaying
+from opl.fast import memory
 from opl.fast.convolution import Convolution
 from opl.kuramoto import KuramotoLayer
 from opl.readout import Readout
@@ -78,7 +77,7 @@ class AKOrN(nn.Module):
         self.draws, self.gradient_steps = draws, gradient_steps
         self._attack_steps: int | None = None
         widths = [channels * 2**layer for layer in range(layers)]
-        self._width, self.feature_dim = channels, widths[-1]
+        self.feature_dim = widths[-1]
         self.stem = nn.Conv2d(in_channels, channels, 3, padding=1, bias=False)
         self.transitions = nn.ModuleList(
             Convolution(width, 2 * width, 3, stride=2 if layer < 2 else 1) for layer, width in enumerate(widths[:-1])
@@ -135,17 +134,6 @@ class AKOrN(nn.Module):
         if images.is_cpu and torch.is_autocast_enabled("cpu") and not _cpu_autocast_pays():
             with torch.autocast("cpu", enabled=False):
                 return self.features(images, initial_state, energies, states)
-        if initial_state is None and energies is None and states is None:
-            return replaying.run(self, self._pass, images, self._width)
-        return self._pass(images, initial_state, energies, states)
-
-    def _pass(
-        self,
-        images: Tensor,
-        initial_state: Tensor | None = None,
-        energies: list[Tensor] | None = None,
-        states: list[Tensor] | None = None,
-    ) -> Tensor:
         drive = self.stem((2 * images - 1).contiguous(memory_format=torch.channels_last))
         x = self._draw(drive) if initial_state is None else initial_state
         if x.shape != drive.shape:
@@ -158,10 +146,6 @@ class AKOrN(nn.Module):
             x = oscillators(x, drive, x is initial_state, gradient_steps, energies, states)
             drive = readout(x, pooled=layer == len(self.readouts) - 1)
         return drive
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        replaying.forget(self)  # as when it leaves a GPU
-        return super()._apply(fn, recurse)
 
     def suits_bfloat16(self, attacked: bool) -> bool:
         """In bfloat16 its input gradient is another one, so an adversary would be weaker."""

@@ -64,7 +64,7 @@ def mix(x: Tensor, matrix: Tensor) -> Tensor:
     return out
 
 
-@cache  # never dropped, as a recording may read it
+@lru_cache(maxsize=256)
 def constant(rows: Matrix, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A matrix for `mix`."""
     with torch.inference_mode(False):

@@ -7,7 +7,7 @@ of the input. The matrices are computed in float64 and rounded once.
 """
 
 import math
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -92,7 +92,7 @@ class Scheme(NamedTuple):
         return self.taps.within.dtype
 
 
-@cache  # never dropped, as a recording may read them
+@lru_cache(maxsize=256)
 def schemes(tiling: Tiling, dtype: torch.dtype, device: torch.device) -> tuple[Scheme, Scheme]:
     """The scheme of a convolution, and its adjoint."""
 
