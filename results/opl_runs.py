@@ -1,9 +1,10 @@
-"""Trains and attacks the recipe `opl/v2` and its controls at 64 channels, and puts their records in results/cifar10.
+"""Trains and attacks the models of the study of OPL, and puts their records in results/cifar10.
 
 python results/opl_runs.py DATA_ROOT [--jobs N] [PATTERN ...]
 
-A pattern such as `opl-0/*` or `*/audit` chooses records. Finished steps are not repeated. It is sized for a GPU, which
-one job alone leaves partly idle. `opl-0` is measured as `opl-cifar10-v2`, which benchmarks/bundle.py makes of it.
+A pattern such as `opl-0/*` or `*/audit` chooses records. Finished steps are not repeated. A CPU can make
+`opl-cifar10/*`, `drive-*` and `adversarial/*`. The others have 64 channels and need a GPU, which one job alone leaves
+partly idle. `opl-0` is measured as `opl-cifar10-v2`, which benchmarks/bundle.py makes of it.
 """
 
 import argparse
@@ -24,14 +25,13 @@ from neurobust.cli import steps
 from neurobust.cli.steps import Step
 
 SEEDS = (0, 1)
-DRIVES = (2, 4, 8, 16)  # the gains of the family
+DRIVES = (2, 4, 8)  # the gains of the family
 PAPERS_PRETRAINING, PAPERS_EPOCHS = 6, (5, 20, 60)
 
 _PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "restarts": 5, "step_size": 0.25, "momentum": 0.0}}
 MEASUREMENTS = {
     "clean": "--robustness.images 10000 --robustness.attacks {} --robustness.draws 1",
     "audit": "-c eval/audit --robustness.images {images}",
-    "long-audit": "-c eval/audit --robustness.images {images} --robustness.effort 4",
     "autoattack-rand": "-c eval/autoattack-rand --robustness.images {half}",
     "autoattack-rand-8": "-c eval/autoattack-rand -c eval/draws-8 --robustness.images 64",
     "pgd": f"--robustness.attacks {json.dumps({'PGD-20': _PGD}, separators=(',', ':'))} --robustness.images {{images}}",
@@ -67,9 +67,8 @@ class Study:
             start = "--model.pretrained" if epochs == PAPERS_EPOCHS[0] else "--ckpt_path"
             last = self._fit(f"-c opl/finetune-cifar10 {narrow} {epochs} {start}", last)
             yield from self._measured(f"paper-{epochs}", last, _USUAL)
-        yield from list(self._measured(f"paper-{epochs}", last, ["long-audit", "pgd"]))[1:]
 
-        yield "pretraining-float32/fit", self._fit("-c opl/pretrain-v2 --trainer.precision 32-true")
+        yield "pretraining-float32/fit", self._fit("-c opl/pretrain-v2 --trainer.precision 32-true")  # beside bf16
         pretrained = [self._fit("-c opl/pretrain-v2", seed=seed) for seed in SEEDS]
         for seed, source in zip(SEEDS, pretrained, strict=True):
             yield f"pretraining-{seed}/fit", source
@@ -81,7 +80,7 @@ class Study:
         for drive in DRIVES:
             gains = f"--model.network.coupling_gain 1.6 --model.network.drive_gain {drive}"
             yield from self._measured(f"drive-{drive}", self._fit(f"{retuning} {gains}"), _USUAL)
-        yield from self._measured("opl-cifar10-v2", "opl-cifar10-v2", [*_USUAL, "pgd", "autoattack-rand-8"], 256)
+        yield from self._measured("opl-cifar10-v2", "opl-cifar10-v2", list(MEASUREMENTS), 256)
         yield from self._measured("opl-cifar10", "opl-cifar10", _USUAL)
         control = self._fit("-c baseline/adversarial-cifar10 -c baseline/adversarial-small")
         yield from self._measured("adversarial", control, _USUAL)

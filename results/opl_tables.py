@@ -1,102 +1,66 @@
-"""The tables on OPL, from the records in results/cifar10."""
-
-from typing import Any
+"""The tables on OPL, from the records that opl_runs.py puts in results/cifar10."""
 
 import torch
-from cells import HERE, percent, with_interval
+from cells import HERE, percent, read, with_interval
+from opl_runs import DRIVES
 
 from neurobust import Report
 from neurobust.evaluation.statistics import estimate
 from neurobust.report.record import Estimate, Evaluation
 from neurobust.report.tables import Row
 
-# Each model's title, and the OPL paper's clean and robust accuracy for it at 128 channels (Tables 5 and 6).
-MODELS = {
-    "opl": ("OPL", "86.81 / 76.63"),
-    "akorn": ("AKOrN alone", "84.99 / 64.98"),
-    "akorn-adam": ("AKOrN alone, exact gradient", "84.99 / 64.98"),
-    "akorn-n4": ("AKOrN alone, N = 4", "91.85 / 0.05"),
-    "adversarial": ("ResNet, adversarially trained", "none"),
-}
+FAMILY = {"opl-cifar10": "`opl-cifar10`"} | {f"drive-{drive}": f"drive gain {drive}" for drive in DRIVES}
 
 
 def record(model: str, kind: str) -> Evaluation:
     return Report.load(HERE / "cifar10" / model / kind).typed
 
 
-def logged(run: Evaluation) -> Estimate:
-    images, share = run.data.images, run.logged_accuracy
-    return estimate(torch.arange(images) < round(share * images))
+def clean(model: str) -> Estimate:
+    return record(model, "clean").headline.clean
 
 
-def agreement(run: Evaluation) -> str:
-    return f"{run.probe['agreement']:z.2f}"
+def logged(model: str) -> Estimate:
+    run = record(model, "autoattack-rand")
+    return estimate(torch.arange(run.data.images) < round(run.logged_accuracy * run.data.images))
 
 
-def cost(run: Evaluation) -> dict[str, Any]:
-    """Pretraining, if any, comes first."""
-    own = run.model.training_cost
-    stages = [*own.sources.values(), own]
+def rescored(model: str) -> Estimate:
+    return record(model, "autoattack-rand").headline.robust
+
+
+def audited(model: str) -> Estimate:
+    return record(model, "audit").headline.robust
+
+
+def signal_share(model: str) -> float:
+    return read(f"cifar10/{model}/clean/dynamics")["signal_share"]
+
+
+def _figures(model: str, afresh: bool = False) -> Row:
     return {
-        "training images": " + ".join(f"{stage.images:,}" for stage in stages),
-        "CPU minutes": " + ".join(f"{stage.cpu_seconds / 60:.1f}" for stage in stages),
+        "clean": percent(clean(model)),
+        "the paper's protocol": with_interval(logged(model)),
+        **({"its images scored afresh": with_interval(rescored(model))} if afresh else {}),
+        "audit": with_interval(audited(model)),
     }
 
 
 def headlines() -> list[Row]:
-    return [
-        {
-            "model": title,
-            "clean": percent(record(model, "clean").headline.clean),
-            "the paper's protocol": with_interval(logged(record(model, "autoattack-rand"))),
-            "audit": with_interval(record(model, "audit").headline.robust),
-            "the paper's clean / robust": paper,
-        }
-        for model, (title, paper) in MODELS.items()
+    titles = {
+        "opl-cifar10": "OPL, mildly chaotic (`opl-cifar10`)",
+        "drive-8": "The same, made strongly chaotic (drive gain 8)",
+        "adversarial": "ResNet, adversarially trained",
+    }
+    return [{"model": title, **_figures(model)} for model, title in titles.items()]
+
+
+def family() -> list[Row]:
+    rows = [
+        {"model": title, "signal share": f"{signal_share(model):.5f}", **_figures(model, afresh=True)}
+        for model, title in FAMILY.items()
     ]
+    return [*rows, {"model": "ResNet, adversarially trained", "signal share": "", **_figures("adversarial", True)}]
 
 
-def training() -> list[Row]:
-    runs = {model: record(model, "clean") for model in MODELS}
-    return [
-        {
-            "model": title,
-            **cost(runs[model]),
-            "clean": with_interval(runs[model].headline.clean),
-            "gradient agreement": agreement(runs[model]),
-            "the paper's clean / robust": paper,
-        }
-        for model, (title, paper) in MODELS.items()
-    ]
-
-
-def protocol() -> list[Row]:
-    runs = {title: record(model, "autoattack-rand") for model, (title, _) in MODELS.items()}
-    return [
-        {
-            "model": title,
-            "images": run.data.images,
-            "clean": percent(run.headline.clean),
-            "as logged": with_interval(logged(run)),
-            "its images re-scored": with_interval(run.attacks[0].accuracy),
-        }
-        for title, run in runs.items()
-    ]
-
-
-def audit() -> list[Row]:
-    runs = {title: record(model, "audit") for model, (title, _) in MODELS.items()}
-    return [
-        {
-            "model": title,
-            "images": run.data.images,
-            "clean": percent(run.headline.clean),
-            "after its first stage, PGD": percent(run.attacks[0].accuracy),
-            "audit": with_interval(run.headline.robust),
-            "masking warnings": len(run.warnings),
-        }
-        for title, run in runs.items()
-    ]
-
-
-TABLES = {table.__name__: table for table in (headlines, training, protocol, audit)}
+TABLES = {table.__name__: table for table in (headlines, family)}

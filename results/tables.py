@@ -1,4 +1,4 @@
-"""Rewrites the tables of the README and the manual from the records in this folder.
+"""Rewrites the tables of the README and the manual, and their figure, from the records in this folder.
 
 python results/tables.py
 
@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 import audit_tables
+import opl_figure
 import opl_tables
 import purifier_tables
 import speed_tables
@@ -33,3 +34,4 @@ def rewritten(page: Path) -> str:
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(rewritten(page), encoding="utf-8")
+    opl_figure.save(ROOT / "docs" / "chaos.png")

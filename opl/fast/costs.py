@@ -43,7 +43,7 @@ class Work(NamedTuple):
     direct_elements: float = 0
 
 
-# `benchmarks/prices.py` fits a CPU's. A GPU's direct products were timed on an H200; the rest follow from its rating.
+# `benchmarks/prices.py` fits a CPU's. A GPU's follow from an H100's rating, and cuDNN's in half from an H200's timings.
 # Zen 5's price of a direct product is that of the wide layers. The fit has few of those, and makes it a fifth too low.
 _AVX2 = Work(0.0114, 2, 0.0084, 0.94, 0.2, 26_000)  # two Zen 3 cores
 _AVX512 = Work(0.0076, 0.75, 0.01, 0.44, 0.19, 10_000, 0.27)  # one Zen 5 core
@@ -67,7 +67,7 @@ def best_side(job: Job, dtype: torch.dtype, device: str) -> int:
         return 0  # cuDNN has its own Winograd
     backends: Any = torch.backends
     tf32 = dtype == torch.float32 and backends.cudnn.conv.fp32_precision == "tf32"
-    half = _GPU_HALF_7 if job.kernel_size == 7 else _GPU_HALF
+    half = _GPU_HALF_7 if job.kernel_size == 7 and job.training else _GPU_HALF
     return _cheapest(job, dtype, half if dtype.itemsize == 2 else _GPU_TF32 if tf32 else _GPU_FULL, device)
 
 

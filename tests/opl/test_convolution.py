@@ -126,6 +126,13 @@ def test_planes_are_chosen_for_the_papers_coupling_and_not_for_one_narrow_image(
     assert costs.best_side(costs.Job((1, 16, 32, 32), 16, 9, 1, 3, True), dtype, device) == 0
 
 
+@pytest.mark.parametrize(("layer", "planes_won"), [(0, True), (1, True), (2, False)])
+def test_a_gpu_trains_64_channels_by_the_methods_that_were_quicker_on_an_h200(layer, planes_won):
+    width, side = 64 << layer, 32 >> layer
+    job = costs.Job((512, width, side, side), width, 9 - 2 * layer, 1, 3, True)
+    assert bool(costs.best_side(job, torch.bfloat16, "cuda")) == planes_won
+
+
 def test_each_kind_of_cpu_chooses_by_its_own_prices(monkeypatch):
     def side(avx512, dtype, channels):
         monkeypatch.setattr(costs, "has_avx512", lambda: avx512)

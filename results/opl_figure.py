@@ -1,0 +1,29 @@
+"""The figure of what the paper's protocol reports and what the audit leaves, from the records in results/cifar10."""
+
+from pathlib import Path
+
+from opl_tables import FAMILY, audited, clean, logged, rescored, signal_share
+
+from neurobust.report.charts import draw_line, new_figure
+
+# In the order of the charts' colours.
+_LINES = {"the audit": audited, "the paper's protocol": logged, "clean": clean, "its images scored afresh": rescored}
+_TOP_DOWN = (2, 3, 1, 0)
+
+
+def save(path: Path) -> None:
+    figure = new_figure(7.5, 4.2)
+    axes, shares = figure.subplots(), [signal_share(model) for model in FAMILY]
+    for number in _TOP_DOWN:
+        name, figure_of = list(_LINES.items())[number]
+        values, *band = zip(*((each.value, each.low, each.high) for each in map(figure_of, FAMILY)), strict=True)
+        draw_line(axes, number, shares, values, *(() if figure_of is rescored else band), label=name)
+    axes.set(
+        xscale="log", ylim=(0, 1), ylabel="accuracy on CIFAR-10", xlabel="signal share (more chaotic to the right)"
+    )
+    axes.secondary_xaxis("top").set_xticks(shares, [title.strip("`") for title in FAMILY.values()], fontsize="small")
+    axes.invert_xaxis()
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, metadata={"Software": None})
