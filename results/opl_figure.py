@@ -8,20 +8,20 @@ from neurobust.report.charts import draw_line, new_figure
 
 # In the order of the charts' colours.
 _LINES = {"the audit": audited, "the paper's protocol": logged, "clean": clean, "its images scored afresh": rescored}
-_TOP_DOWN = (2, 3, 1, 0)
+_IN_THE_KEY = (2, 1, 3, 0)
 
 
 def save(path: Path) -> None:
     figure = new_figure(7.5, 4.2)
     axes, shares = figure.subplots(), [signal_share(model) for model in FAMILY]
-    for number in _TOP_DOWN:
+    for number in _IN_THE_KEY:
         name, figure_of = list(_LINES.items())[number]
         values, *band = zip(*((each.value, each.low, each.high) for each in map(figure_of, FAMILY)), strict=True)
         draw_line(axes, number, shares, values, *(() if figure_of is rescored else band), label=name)
     axes.set(
         xscale="log", ylim=(0, 1), ylabel="accuracy on CIFAR-10", xlabel="signal share (more chaotic to the right)"
     )
-    axes.secondary_xaxis("top").set_xticks(shares, [title.strip("`") for title in FAMILY.values()], fontsize="small")
+    axes.secondary_xaxis("top").set_xticks(shares, list(FAMILY.values()), fontsize="small")
     axes.invert_xaxis()
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.grid(alpha=0.3)

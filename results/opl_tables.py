@@ -9,7 +9,7 @@ from neurobust.evaluation.statistics import estimate
 from neurobust.report.record import Estimate, Evaluation
 from neurobust.report.tables import Row
 
-FAMILY = {"opl-cifar10": "`opl-cifar10`"} | {f"drive-{drive}": f"drive gain {drive}" for drive in DRIVES}
+FAMILY = {"opl-cifar10": "opl-cifar10"} | {f"drive-{drive}": f"drive gain {drive}" for drive in DRIVES}
 
 
 def record(model: str, kind: str) -> Evaluation:
@@ -48,7 +48,7 @@ def _figures(model: str, afresh: bool = False) -> Row:
 
 def headlines() -> list[Row]:
     titles = {
-        "opl-cifar10": "OPL, mildly chaotic (`opl-cifar10`)",
+        "opl-cifar10": "OPL, mildly chaotic (opl-cifar10)",
         "drive-8": "The same, made strongly chaotic (drive gain 8)",
         "adversarial": "ResNet, adversarially trained",
     }
