@@ -2,20 +2,22 @@
 
 from pathlib import Path
 
-from opl_tables import FAMILY, audited, clean, logged, rescored, signal_share
+from opl_tables import FAMILY, audited, by_protocol, clean, rescored, signal_share
 
 from neurobust.report.charts import draw_line, new_figure
 
-# In the order of the charts' colours.
-_LINES = {"the audit": audited, "the paper's protocol": logged, "clean": clean, "its images scored afresh": rescored}
-_IN_THE_KEY = (2, 1, 3, 0)
+_LINES = (  # each with the number of its colour
+    ("clean", clean, 2),
+    ("the paper's protocol", by_protocol, 1),
+    ("its images scored afresh", rescored, 3),
+    ("the audit", audited, 0),
+)
 
 
 def save(path: Path) -> None:
     figure = new_figure(7.5, 4.2)
     axes, shares = figure.subplots(), [signal_share(model) for model in FAMILY]
-    for number in _IN_THE_KEY:
-        name, figure_of = list(_LINES.items())[number]
+    for name, figure_of, number in _LINES:
         values, *band = zip(*((each.value, each.low, each.high) for each in map(figure_of, FAMILY)), strict=True)
         draw_line(axes, number, shares, values, *(() if figure_of is rescored else band), label=name)
     axes.set(

@@ -20,9 +20,13 @@ def clean(model: str) -> Estimate:
     return record(model, "clean").headline.clean
 
 
-def logged(model: str) -> Estimate:
-    run = record(model, "autoattack-rand")
-    return estimate(torch.arange(run.data.images) < round(run.logged_accuracy * run.data.images))
+def logged(run: Evaluation) -> Estimate:
+    images, share = run.data.images, run.logged_accuracy
+    return estimate(torch.arange(images) < round(share * images))
+
+
+def by_protocol(model: str) -> Estimate:
+    return logged(record(model, "autoattack-rand"))
 
 
 def rescored(model: str) -> Estimate:
@@ -40,7 +44,7 @@ def signal_share(model: str) -> float:
 def _figures(model: str, afresh: bool = False) -> Row:
     return {
         "clean": percent(clean(model)),
-        "the paper's protocol": with_interval(logged(model)),
+        "the paper's protocol": with_interval(by_protocol(model)),
         **({"its images scored afresh": with_interval(rescored(model))} if afresh else {}),
         "audit": with_interval(audited(model)),
     }
