@@ -16,7 +16,7 @@ from neurobust.data.augmentation import Augmentation, augmix, colour, geometry, 
 from neurobust.data.augmentation.chains import SKIP
 
 CPU = torch.device("cpu")
-EVERYTHING = Augmentation(0.2, 2, True, 0.8, 0.2, True)
+EVERYTHING = Augmentation(0.2, 2, True, 0.8, 0.2, True, 0.04)
 AUGMIX_NAMES = {
     geometry.shear_x: "ShearX",
     geometry.shear_y: "ShearY",
@@ -208,6 +208,13 @@ def test_the_plain_view_matches_torchvision(images):
     assert_matches(plain_view(images), reference.center_crop(large, size).clamp(0, 1))
 
 
+def test_each_image_gets_gaussian_noise_of_its_own_strength():
+    noise = (Augmentation(noise=0.04)(torch.full((500, 3, 32, 32), 0.5)) - 0.5).flatten(1)
+    deviations = noise.std(1, keepdim=True)
+    assert_same_distribution(deviations, 0.04 * torch.rand(5000, 1))
+    assert_same_distribution((noise / deviations)[:, :2], torch.randn(5000, 2))
+
+
 def test_the_defaults_change_nothing():
     batch = torch.rand(2, 3, 4, 4, dtype=torch.float64)
     assert torch.equal(Augmentation()(batch), batch)
@@ -277,6 +284,8 @@ def test_views_keep_shape_dtype_device_and_range_and_spare_the_input(device, aug
         ("jitter_probability", -0.1),
         ("jitter_probability", float("nan")),
         ("greyscale_probability", 2),
+        ("noise", -0.1),
+        ("noise", 8),
     ],
 )
 def test_a_setting_out_of_range_is_refused_by_name(name, value):

@@ -22,6 +22,7 @@ class Augmentation:
             in a random order.
         greyscale_probability: Chance of removing the colour from an RGB image.
         augmix: Apply AugMix with torchvision's default settings.
+        noise: Add Gaussian noise, with a standard deviation drawn evenly between 0 and this.
     """
 
     min_crop_area: float = 1.0
@@ -30,13 +31,14 @@ class Augmentation:
     jitter_probability: float = 0.0
     greyscale_probability: float = 0.0
     augmix: bool = False
+    noise: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 < self.min_crop_area <= 1:
             raise ValueError(f"min_crop_area must be above 0 and at most 1, not {self.min_crop_area}.")
         if not isinstance(self.shift, int) or self.shift < 0:
             raise ValueError(f"shift must be a whole number of pixels, 0 or more, not {self.shift}.")
-        for name in ("jitter_probability", "greyscale_probability"):
+        for name in ("jitter_probability", "greyscale_probability", "noise"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)}.")
 
@@ -69,6 +71,9 @@ class Augmentation:
             colour.greyscale_(view, coins(self.greyscale_probability))
         if self.augmix:
             view = augmix.mix(view, augmix.draw_mixture(count))
+        if self.noise:
+            deviations = self.noise * torch.rand(count, 1, 1, 1, dtype=torch.float32, device=device)
+            view.addcmul_(torch.randn_like(view), deviations)
         return view.clamp_(0, 1).to(images.dtype)
 
 
