@@ -2,9 +2,8 @@
 
 python results/opl_runs.py DATA_ROOT [--jobs N] [PATTERN ...]
 
-A pattern such as `opl-0/*` or `*/audit` chooses records. Finished steps are not repeated. A CPU can make
-`opl-cifar10/*`, `drive-*` and `adversarial/*`. The others have 64 channels and need a GPU, which one job alone leaves
-partly idle. `opl-0` is measured as `opl-cifar10-v2`, which benchmarks/bundle.py makes of it.
+A pattern such as `opl-0/*` or `*/audit` chooses records. Finished steps are not repeated. The bundled models are
+measured as they ship, so give a new `opl-cifar10-v2/fit` to benchmarks/bundle.py before you measure it.
 """
 
 import argparse
@@ -17,26 +16,33 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from neurobust.cli import steps
 from neurobust.cli.steps import Step
 
-SEEDS = (0, 1)
+V2 = "opl-cifar10-v2"
+SEEDS, COMPARED_EPOCHS = (0, 1), 2  # with and without pretraining
 DRIVES = (2, 4, 8)  # the gains of the family
-PAPERS_PRETRAINING, PAPERS_EPOCHS = 6, (5, 20, 60)
+PAPERS_EPOCHS = (1, 3, 6)  # at which one run by the paper's recipe is measured
 
-_PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "restarts": 5, "step_size": 0.25, "momentum": 0.0}}
+# An eighth of the paper's width starts with larger weights, so Adam's steps are eight times the paper's.
+_NARROW = "--model.network.channels 16 --model.learning_rate 8e-4 --data.batch_size 64"
+_PAPERS_NETWORKS = {
+    "paper": "-c opl/finetune-cifar10",
+    "resnet": "-c baseline/resnet50-cifar10 --model.network.depth 18 --model.network.small_stem true",
+}
+
+_PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "step_size": 0.25, "momentum": 0.0}}
 MEASUREMENTS = {
     "clean": "--robustness.images 10000 --robustness.attacks {} --robustness.draws 1",
-    "audit": "-c eval/audit --robustness.images {images}",
-    "autoattack-rand": "-c eval/autoattack-rand --robustness.images {half}",
-    "autoattack-rand-8": "-c eval/autoattack-rand -c eval/draws-8 --robustness.images 64",
-    "pgd": f"--robustness.attacks {json.dumps({'PGD-20': _PGD}, separators=(',', ':'))} --robustness.images {{images}}",
+    "audit": "-c eval/audit --robustness.images 128",
+    "autoattack-rand": "-c eval/autoattack-rand --robustness.images 64",
+    "pgd": f"--robustness.attacks {json.dumps({'PGD-20': _PGD}, separators=(',', ':'))} --robustness.images 64",
 }
-_USUAL = ("autoattack-rand", "audit", "clean")
+_QUICK = ("audit", "clean")
+_USUAL = ("autoattack-rand", *_QUICK)
 
 
 class Study:
@@ -46,44 +52,46 @@ class Study:
         self.options, self.data = options, ("--data.root", str(options.data_root.resolve()))
         self.records = dict(self._records())
 
-    def _fit(self, arguments: str, *source: Step, seed: int = 0) -> Step:
+    def _fit(self, arguments: str, *source: str | Step, seed: int = 0) -> Step:
         more = (*self.data, "--seed_everything", str(seed), *shlex.split(self.options.fit))
         return Step(self.options.runs, "fit", ("fit", *arguments.split(), *source, *more))
 
-    def _measured(self, name: str, model: Step | str, kinds: Sequence[str], images: int = 128) -> Iterator[Any]:
+    def _measured(
+        self, name: str, model: Step | str, kinds: Sequence[str] = _QUICK, oscillates: bool = True
+    ) -> Iterator[tuple[str, Step]]:
         if isinstance(model, Step):
             yield f"{name}/fit", model
         for kind in kinds:
-            words = MEASUREMENTS[kind].replace("{images}", str(images)).replace("{half}", str(images // 2)).split()
-            words += ["-c", "eval/dynamics"] * (kind == "clean" and name != "adversarial")
+            words = MEASUREMENTS[kind].split() + ["-c", "eval/dynamics"] * (kind == "clean" and oscillates)
             words += ["--trainer.limit_val_batches", "2"] * (kind != "clean")
             words += ["--robustness.name", name, *self.data, *shlex.split(self.options.validate)]
             yield f"{name}/{kind}", Step(self.options.runs, "validate", ("validate", "--ckpt_path", model, *words))
 
     def _records(self) -> Iterator[tuple[str, Step]]:
-        narrow = "--model.network.channels 64 --trainer.max_epochs"
-        yield "paper-pretraining/fit", (last := self._fit(f"-c opl/pretrain-cifar10 {narrow} {PAPERS_PRETRAINING}"))
-        for epochs in PAPERS_EPOCHS:  # one run, resumed
-            start = "--model.pretrained" if epochs == PAPERS_EPOCHS[0] else "--ckpt_path"
-            last = self._fit(f"-c opl/finetune-cifar10 {narrow} {epochs} {start}", last)
-            yield from self._measured(f"paper-{epochs}", last, _USUAL)
-
-        yield "pretraining-float32/fit", self._fit("-c opl/pretrain-v2 --trainer.precision 32-true")  # beside bf16
         pretrained = [self._fit("-c opl/pretrain-v2", seed=seed) for seed in SEEDS]
+        yield f"{V2}/fit", self._fit("-c opl/finetune-v2 --model.pretrained", pretrained[0])
+        yield from self._measured(V2, V2, (*_USUAL, "pgd"))
+
+        brief = f"-c opl/finetune-v2 --trainer.max_epochs {COMPARED_EPOCHS}"
         for seed, source in zip(SEEDS, pretrained, strict=True):
             yield f"pretraining-{seed}/fit", source
-            opl = self._fit("-c opl/finetune-v2 --model.pretrained", source, seed=seed)
-            yield from self._measured(f"opl-{seed}", opl, _USUAL if seed else ())
-            yield from self._measured(f"alone-{seed}", self._fit("-c opl/finetune-v2", seed=seed), _USUAL)
+            yield from self._measured(f"opl-{seed}", self._fit(f"{brief} --model.pretrained", source, seed=seed))
+            yield from self._measured(f"alone-{seed}", self._fit(brief, seed=seed))
+
+        for name, network in _PAPERS_NETWORKS.items():
+            resumed: tuple[str | Step, ...] = ()
+            for epochs in PAPERS_EPOCHS:
+                last = self._fit(f"{network} {_NARROW} --trainer.max_epochs {epochs}", *resumed)
+                yield from self._measured(f"{name}-{epochs}", last, oscillates=name == "paper")
+                resumed = ("--ckpt_path", last)
 
         retuning = "--weights opl-cifar10 --model.learning_rate 0.005 --trainer.max_epochs 1"
         for drive in DRIVES:
             gains = f"--model.network.coupling_gain 1.6 --model.network.drive_gain {drive}"
             yield from self._measured(f"drive-{drive}", self._fit(f"{retuning} {gains}"), _USUAL)
-        yield from self._measured("opl-cifar10-v2", "opl-cifar10-v2", list(MEASUREMENTS), 256)
         yield from self._measured("opl-cifar10", "opl-cifar10", _USUAL)
         control = self._fit("-c baseline/adversarial-cifar10 -c baseline/adversarial-small")
-        yield from self._measured("adversarial", control, _USUAL)
+        yield from self._measured("adversarial", control, _USUAL, oscillates=False)
 
 
 def keep(step: Step, folder: Path) -> None:

@@ -4,7 +4,7 @@ model:
   init_args:
     network:
       class_path: opl.AKOrN
-      init_args: {channels: 64, gradient_steps: 1, coupling_gain: 0.3}
+      init_args: {channels: 32, gradient_steps: 1, coupling_gain: 0.3}
     projection_dim: 512
     orientation_ratio: 4.0
     repulsion_ratio: 8.0
@@ -16,7 +16,7 @@ model:
     augmentation: {min_crop_area: 0.5, flip: true, jitter_probability: 0.8, greyscale_probability: 0.2}
 data:
   class_path: neurobust.data.CIFAR10
-  init_args: {batch_size: 256}
+  init_args: {batch_size: 64}
 trainer:
-  max_epochs: 8
+  max_epochs: 3
   gradient_clip_val: 1.0

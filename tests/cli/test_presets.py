@@ -36,7 +36,7 @@ STACKS = {
     "simsiam": (["opl/pretrain-cifar100", "opl/simsiam"], ["opl/finetune-cifar100", "opl/ema"], {"num_classes": 100}),
     "byol": (["opl/pretrain-cifar10", "opl/byol", "opl/fast"], ["opl/finetune-cifar10"], {"gradient_steps": None}),
     "xphinet": (["opl/pretrain-cifar10", "opl/fast"], ["opl/finetune-cifar10", "opl/fast"], {"gradient_steps": 1}),
-    "v2": (["opl/pretrain-v2"], ["opl/finetune-v2"], {"oscillator_dim": 2, "steps": 3, "drive_gain": 6}),
+    "v2": (["opl/pretrain-v2"], ["opl/finetune-v2"], {"oscillator_dim": 2, "steps": 3, "drive_gain": 3.5}),
     "resnet": (["opl/pretrain-cifar10", "opl/resnet50"], ["baseline/resnet50-cifar10"], {"depth": 50}),
 }
 ON_AKORN = ["eval/dynamics", "eval/draws-8"]
