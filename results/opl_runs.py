@@ -34,7 +34,7 @@ _PAPERS_NETWORKS = {
     "resnet": "-c baseline/resnet50-cifar10 --model.network.depth 18 --model.network.small_stem true",
 }
 
-_PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "step_size": 0.25, "momentum": 0.0}}
+_PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "restarts": 5, "step_size": 0.25, "momentum": 0.0}}
 MEASUREMENTS = {
     "clean": "--robustness.images 10000 --robustness.attacks {} --robustness.draws 1",
     "audit": "-c eval/audit --robustness.images 128",
