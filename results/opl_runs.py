@@ -14,6 +14,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import asdict
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from neurobust.cli import steps
 from neurobust.cli.steps import Step
+from neurobust.evaluation.suites import PROTOCOLS
 
 V2 = "opl-cifar10-v2"
 SEEDS, COMPARED_EPOCHS = (0, 1), 2  # with and without pretraining
@@ -34,7 +36,7 @@ _PAPERS_NETWORKS = {
     "resnet": "-c baseline/resnet50-cifar10 --model.network.depth 18 --model.network.small_stem true",
 }
 
-_PGD = {"class_path": "PGD", "init_args": {"steps": 20, "draws": 5, "restarts": 5, "step_size": 0.25, "momentum": 0.0}}
+_PGD = {"class_path": "PGD", "init_args": asdict(PROTOCOLS["opl-pgd"]["PGD-20"])}
 MEASUREMENTS = {
     "clean": "--robustness.images 10000 --robustness.attacks {} --robustness.draws 1",
     "audit": "-c eval/audit --robustness.images 128",
