@@ -247,7 +247,7 @@ def watched_run(folder, limit=99, stop=None, change=lambda model: None, **settin
     model = Linear(noise=0.05)
     images, labels = model.problem(512)
     change(model)
-    attacks = {"distilled": Distilled(64, 2, width=2), "watched": Watched()}
+    attacks = {"distilled": Distilled(64, 2, width=2, pgd=PGD(2, targets=1)), "watched": Watched()}
     # With progress, the estimate's trial would add a batch on a slow machine.
     return evaluate(model, images, labels, attacks, **{"eps": 0.01, **settings}, resume_dir=folder, progress=False)
 
