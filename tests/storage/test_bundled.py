@@ -41,7 +41,8 @@ def cifar10_test_images(count):
 
 @pytest.mark.parametrize("name", bundled())
 def test_a_bundled_model_is_as_accurate_on_real_images_as_its_page_says(name):
-    stated = {"cnn-mnist": 0.980, "pcnet-mnist": 0.955, "mixture-mnist": 0.988, "opl-cifar10": 0.83}[name]
+    stated = {"cnn-mnist": 0.980, "pcnet-mnist": 0.955, "mixture-mnist": 0.988}
+    stated |= {"opl-cifar10": 0.83, "opl-cifar10-v2": 0.89}
     if name.endswith("mnist"):  # on the first 400, and without a random draw
         (images, labels), within = (each[:400] for each in map(np.load(MNIST_SAMPLE).get, ("test_x", "test_y"))), 0.003
         images, labels = torch.tensor(images).view(-1, 1, 28, 28) / 255, torch.tensor(labels)
@@ -49,7 +50,7 @@ def test_a_bundled_model_is_as_accurate_on_real_images_as_its_page_says(name):
         (images, labels), within = cifar10_test_images(300), 0.05
     with torch.no_grad():
         accuracy = (neurobust.load(name)(images).argmax(1) == labels).double().mean().item()
-    assert accuracy == pytest.approx(stated, abs=within)
+    assert accuracy == pytest.approx(stated[name], abs=within)
 
 
 def test_a_name_stands_wherever_a_checkpoint_does(cli, data_root):
