@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from opl_runs import V2
 from opl_tables import FAMILY, audited, by_protocol, clean, rescored, signal_share
 
-from neurobust.report.charts import draw_line, new_figure
+from neurobust.report.charts import COLOURS, draw_line, new_figure
 
 _LINES = (  # each with the number of its colour
     ("clean", clean, 2),
@@ -12,6 +13,7 @@ _LINES = (  # each with the number of its colour
     ("its images scored afresh", rescored, 3),
     ("the audit", audited, 0),
 )
+_STAR = {"marker": "*", "markersize": 11, "linestyle": ""}  # for the model outside the family
 
 
 def save(path: Path) -> None:
@@ -20,6 +22,8 @@ def save(path: Path) -> None:
     for name, figure_of, number in _LINES:
         values, *band = zip(*((each.value, each.low, each.high) for each in map(figure_of, FAMILY)), strict=True)
         draw_line(axes, number, shares, values, *(() if figure_of is rescored else band), label=name)
+        axes.plot(signal_share(V2), figure_of(V2).value, color=COLOURS[number], clip_on=False, **_STAR)
+    axes.plot([], [], color="black", label=V2, **_STAR)
     axes.set(
         xscale="log", ylim=(0, 1), ylabel="accuracy on CIFAR-10", xlabel="signal share (more chaotic to the right)"
     )
@@ -27,5 +31,5 @@ def save(path: Path) -> None:
     axes.invert_xaxis()
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize="small")
     figure.savefig(path, metadata={"Software": None})

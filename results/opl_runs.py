@@ -27,7 +27,7 @@ from neurobust.evaluation.suites import PROTOCOLS
 V2 = "opl-cifar10-v2"
 SEEDS, COMPARED_EPOCHS = (0, 1), 2  # with and without pretraining
 DRIVES = (2, 4, 8)  # the gains of the family
-PAPERS_EPOCHS = (1, 3, 6)  # at which one run by the paper's recipe is measured
+PAPERS_EPOCHS = (1, 3, 8)  # at which one run by the paper's recipe is measured
 
 # An eighth of the paper's width starts with larger weights, so Adam's steps are eight times the paper's.
 _NARROW = "--model.network.channels 16 --model.learning_rate 8e-4 --data.batch_size 64"
@@ -84,7 +84,8 @@ class Study:
             resumed: tuple[str | Step, ...] = ()
             for epochs in PAPERS_EPOCHS:
                 last = self._fit(f"{network} {_NARROW} --trainer.max_epochs {epochs}", *resumed)
-                yield from self._measured(f"{name}-{epochs}", last, oscillates=name == "paper")
+                oscillates = name == "paper"
+                yield from self._measured(f"{name}-{epochs}", last, (*_QUICK, *["pgd"] * oscillates), oscillates)
                 resumed = ("--ckpt_path", last)
 
         retuning = "--weights opl-cifar10 --model.learning_rate 0.005 --trainer.max_epochs 1"

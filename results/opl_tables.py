@@ -1,8 +1,10 @@
 """The tables on OPL, from the records that opl_runs.py puts in results/cifar10."""
 
+from statistics import geometric_mean
+
 import torch
 from cells import HERE, percent, read, with_interval
-from opl_runs import DRIVES
+from opl_runs import DRIVES, PAPERS_EPOCHS, SEEDS, V2
 
 from neurobust import Report
 from neurobust.evaluation.statistics import estimate
@@ -10,6 +12,7 @@ from neurobust.report.record import Estimate, Evaluation
 from neurobust.report.tables import Row
 
 FAMILY = {"opl-cifar10": "opl-cifar10"} | {f"drive-{drive}": f"drive gain {drive}" for drive in DRIVES}
+_CONTROL = "ResNet, adversarially trained"
 
 
 def record(model: str, kind: str) -> Evaluation:
@@ -41,6 +44,11 @@ def signal_share(model: str) -> float:
     return read(f"cifar10/{model}/clean/dynamics")["signal_share"]
 
 
+def _chaos(model: str) -> Row:
+    growth = geometric_mean(read(f"cifar10/{model}/clean/dynamics")["growth_per_step"])
+    return {"growth": f"{growth:.2f}", "signal share": f"{signal_share(model):.5f}"}
+
+
 def _figures(model: str, afresh: bool = False) -> Row:
     return {
         "clean": percent(clean(model)),
@@ -50,21 +58,72 @@ def _figures(model: str, afresh: bool = False) -> Row:
     }
 
 
+def _audit(model: str) -> Row:
+    return {"clean": percent(clean(model)), "audit": with_interval(audited(model))}
+
+
 def headlines() -> list[Row]:
     titles = {
-        "opl-cifar10": "OPL, mildly chaotic (opl-cifar10)",
-        "drive-8": "The same, made strongly chaotic (drive gain 8)",
-        "adversarial": "ResNet, adversarially trained",
+        V2: f"OPL, strongly chaotic ({V2})",
+        "opl-cifar10": "OPL, smaller and mildly chaotic (opl-cifar10)",
+        "adversarial": _CONTROL,
     }
     return [{"model": title, **_figures(model)} for model, title in titles.items()]
 
 
-def family() -> list[Row]:
-    rows = [
-        {"model": title, "signal share": f"{signal_share(model):.5f}", **_figures(model, afresh=True)}
-        for model, title in FAMILY.items()
+def v2_attacks() -> list[Row]:
+    def row(title: str, kind: str, as_logged: bool = False) -> Row:
+        run = record(V2, kind)
+        before, after = run.headline.clean, logged(run) if as_logged else run.headline.robust
+        return {
+            "attack": title,
+            "images": run.data.images,
+            "clean, on these images": percent(before),
+            "under attack": with_interval(after),
+            "share kept": percent(after.value / before.value),
+            "gradients for each image": f"{run.cost.backward / run.data.images:,.0f}",
+        }
+
+    return [
+        row("PGD, 20 steps with EoT 5", "pgd"),
+        row("AutoAttack-rand, as it logs itself", "autoattack-rand", as_logged=True),
+        row("AutoAttack-rand, its images scored afresh", "autoattack-rand"),
+        row("the audit", "audit"),
     ]
-    return [*rows, {"model": "ResNet, adversarially trained", "signal share": "", **_figures("adversarial", True)}]
 
 
-TABLES = {table.__name__: table for table in (headlines, family)}
+def family() -> list[Row]:
+    rows = [{"model": title, **_chaos(model), **_figures(model, True)} for model, title in (FAMILY | {V2: V2}).items()]
+    return [*rows, dict.fromkeys(rows[0], "") | {"model": _CONTROL, **_figures("adversarial", True)}]
+
+
+def pretraining() -> list[Row]:
+    def knn(seed: int) -> str:
+        *_, last = read(f"cifar10/pretraining-{seed}/fit/curves")["val/knn_accuracy"].values()
+        return percent(last)
+
+    def row(start: str, model: str, seed: int, before: str = "") -> Row:
+        return {"start": start, "seed": seed, "kNN before fine-tuning": before, **_audit(f"{model}-{seed}")}
+
+    pretrained = [row("X-PhiNet", "opl", seed, knn(seed)) for seed in SEEDS]
+    return [*pretrained, *(row("random weights", "alone", seed) for seed in SEEDS)]
+
+
+def papers_way() -> list[Row]:
+    def kept(run: Evaluation) -> str:
+        return percent(run.headline.robust.value / run.headline.clean.value)
+
+    return [
+        {
+            "epochs": epochs,
+            **_chaos(model := f"paper-{epochs}"),
+            **_audit(model),
+            "share kept, audit": kept(record(model, "audit")),
+            "share kept, PGD": kept(record(model, "pgd")),
+            **{f"ResNet, {name}": figure for name, figure in _audit(f"resnet-{epochs}").items()},
+        }
+        for epochs in PAPERS_EPOCHS
+    ]
+
+
+TABLES = {table.__name__: table for table in (headlines, v2_attacks, family, pretraining, papers_way)}
