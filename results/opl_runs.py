@@ -81,11 +81,12 @@ class Study:
             yield from self._measured(f"alone-{seed}", self._fit(brief, seed=seed))
 
         for name, network in _PAPERS_NETWORKS.items():
+            oscillates = name == "paper"
+            kinds = (*_QUICK, "pgd") if oscillates else _QUICK
             resumed: tuple[str | Step, ...] = ()
             for epochs in PAPERS_EPOCHS:
                 last = self._fit(f"{network} {_NARROW} --trainer.max_epochs {epochs}", *resumed)
-                oscillates = name == "paper"
-                yield from self._measured(f"{name}-{epochs}", last, (*_QUICK, *["pgd"] * oscillates), oscillates)
+                yield from self._measured(f"{name}-{epochs}", last, kinds, oscillates)
                 resumed = ("--ckpt_path", last)
 
         retuning = "--weights opl-cifar10 --model.learning_rate 0.005 --trainer.max_epochs 1"

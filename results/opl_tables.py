@@ -62,6 +62,11 @@ def _audit(model: str) -> Row:
     return {"clean": percent(clean(model)), "audit": with_interval(audited(model))}
 
 
+def _kept(run: Evaluation, after: Estimate | None = None) -> str:
+    """The share of the clean accuracy on its images that is left: by its headline, unless another figure is given."""
+    return percent((after or run.headline.robust).value / run.headline.clean.value)
+
+
 def headlines() -> list[Row]:
     titles = {
         V2: f"OPL, strongly chaotic ({V2})",
@@ -74,13 +79,13 @@ def headlines() -> list[Row]:
 def v2_attacks() -> list[Row]:
     def row(title: str, kind: str, as_logged: bool = False) -> Row:
         run = record(V2, kind)
-        before, after = run.headline.clean, logged(run) if as_logged else run.headline.robust
+        after = logged(run) if as_logged else run.headline.robust
         return {
             "attack": title,
             "images": run.data.images,
-            "clean, on these images": percent(before),
+            "clean, on these images": percent(run.headline.clean),
             "under attack": with_interval(after),
-            "share kept": percent(after.value / before.value),
+            "share kept": _kept(run, after),
             "gradients for each image": f"{run.cost.backward / run.data.images:,.0f}",
         }
 
@@ -110,16 +115,13 @@ def pretraining() -> list[Row]:
 
 
 def papers_way() -> list[Row]:
-    def kept(run: Evaluation) -> str:
-        return percent(run.headline.robust.value / run.headline.clean.value)
-
     return [
         {
             "epochs": epochs,
             **_chaos(model := f"paper-{epochs}"),
             **_audit(model),
-            "share kept, audit": kept(record(model, "audit")),
-            "share kept, PGD": kept(record(model, "pgd")),
+            "share kept, audit": _kept(record(model, "audit")),
+            "share kept, PGD": _kept(record(model, "pgd")),
             **{f"ResNet, {name}": figure for name, figure in _audit(f"resnet-{epochs}").items()},
         }
         for epochs in PAPERS_EPOCHS
